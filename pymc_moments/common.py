@@ -1,0 +1,54 @@
+"""What every entry point shares: seeds, argument checks, warnings and the progress bar."""
+
+import numbers
+import warnings
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+type RandomSeed = int | np.random.Generator | np.random.SeedSequence | None
+
+
+class MomentsWarning(UserWarning):
+    """A result may not mean what it seems to. The message says why and what to change.
+
+    Examples
+    --------
+    >>> import warnings
+    >>> import pymc_moments as pmm
+    >>> with warnings.catch_warnings():
+    ...     warnings.simplefilter("error", pmm.MomentsWarning)
+    """
+
+
+def warn(message: str) -> None:
+    """Give a `MomentsWarning` that points at the user's line."""
+    warnings.warn(message, MomentsWarning, skip_file_prefixes=(str(Path(__file__).parent),))
+
+
+def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
+    """Refuse a value that is not one of the choices, and list them."""
+    if not (value is None or isinstance(value, str)) or value not in choices:
+        raise ValueError(f"{name}={value!r} is unknown. Choose from {list(choices)}.")
+
+
+def check_count(name: str, value: Any, minimum: int = 1) -> int:
+    """Return a whole number of at least `minimum` as an int, or refuse it."""
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not (is_number and float(value).is_integer() and value >= minimum):
+        raise ValueError(f"{name} must be a whole number of at least {minimum}, got {value!r}.")
+    return int(value)
+
+
+def progress_bar(show: bool) -> Progress:
+    """Make a rich progress display. Give each task a ``status`` field of plain text."""
+    return Progress(
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        TextColumn("{task.fields[status]}", markup=False),
+        TimeElapsedColumn(),
+        disable=not show,
+    )

@@ -1,0 +1,1 @@
+"""Parameters in, statistics out: batching, seeding and failures."""
