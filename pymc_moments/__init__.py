@@ -1,5 +1,8 @@
 """Fit PyMC models by matching statistics of the data."""
 
+from typing import Any
+
+from pymc_moments import generative
 from pymc_moments.common import MomentsWarning
 from pymc_moments.simulation.marks import batched
 
@@ -7,3 +10,14 @@ __all__ = [
     "MomentsWarning",
     "batched",
 ]
+__all__ += generative.__all__
+
+
+def __getattr__(name: str) -> Any:
+    if name in generative.__all__:
+        return getattr(generative, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__
