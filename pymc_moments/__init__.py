@@ -2,13 +2,14 @@
 
 from typing import Any
 
-from pymc_moments import generative
+from pymc_moments import generative, summaries
 from pymc_moments.common import MomentsWarning
 from pymc_moments.simulation.marks import batched
 
 __all__ = [
     "MomentsWarning",
     "batched",
+    "summaries",
 ]
 __all__ += generative.__all__
 
