@@ -11,6 +11,7 @@ import pandas as pd
 
 from pymc_moments.common import check_count
 from pymc_moments.simulation.marks import is_batched
+from pymc_moments.summaries import loops
 
 type Batch = np.ndarray | list[np.ndarray]
 type Values = np.ndarray | dict[str, np.ndarray]
@@ -49,10 +50,10 @@ class Summary(abc.ABC):
     def evaluate(self, batch: Batch) -> Values:
         """Compute the statistics of an array, or of a list of arrays of different shapes."""
 
+    @np.errstate(all="ignore")
     def __call__(self, data: Any) -> Values:
         """Summarise a batch of data sets."""
-        with np.errstate(all="ignore"):
-            return self.evaluate(_as_batch(data))
+        return self.evaluate(data if _is_plain(data) else _as_batch(data))
 
     def of(self, data: Any) -> pd.Series:
         """Summarise a single data set.
@@ -152,7 +153,7 @@ class Statistic(Summary):
         multivariate: bool = False,
     ) -> None:
         self.names = _distinct(names)
-        self.formula = formula
+        self.formula = loops.by_name(formula)
         self.arguments = arguments
         self.min_length = min_length
         self.multivariate = multivariate
@@ -340,6 +341,10 @@ def observed_array(observed: Any, *, multivariate: bool = False) -> np.ndarray:
             "positions from the simulated data."
         )
     return data if multivariate else data[:, 0]
+
+
+def _is_plain(data: Any) -> bool:
+    return type(data) is np.ndarray and not data.dtype.hasobject
 
 
 def _as_batch(data: Any) -> Batch:

@@ -1,18 +1,30 @@
 """Compiled loops over the rows of a (batch, observations) array.
 
-Sums may be reordered, so that they vectorise. NaN and infinity keep their meaning. Sorting is left
-to NumPy, whose vectorised sort is several times faster than numba's.
+Sums may be reordered, so that they vectorise. NaN and infinity keep their meaning.
 """
+
+import functools
+from collections.abc import Callable
+from typing import Any
 
 import numba
 import numpy as np
 
-_OPTIONS = {"cache": True, "nogil": True, "error_model": "numpy"}
+_OPTIONS = {"cache": True, "nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 compiled = numba.njit(fastmath={"reassoc", "contract"}, **_OPTIONS)  # type: ignore[call-overload]
 compiled_in_order = numba.njit(**_OPTIONS)  # type: ignore[call-overload]
 
 # Below this share of unexplained sum of squares, a regressor repeats the earlier ones.
 COLLINEAR = 1e-12
+
+
+def by_name(formula: Callable[..., np.ndarray]) -> Callable[..., np.ndarray]:
+    """Make one of these loops pickle by name. Pickled whole, it is compiled again on loading."""
+    return functools.partial(_run, formula.__name__) if formula.__module__ == __name__ else formula
+
+
+def _run(name: str, *arguments: Any) -> np.ndarray:
+    return globals()[name](*arguments)
 
 
 @compiled
@@ -91,10 +103,11 @@ def zeros(batch: np.ndarray) -> np.ndarray:
     out = np.empty((len(batch), 1))
     for row in range(len(batch)):
         x = batch[row]
-        count = 0.0
+        count = n_missing = 0
         for t in range(len(x)):
-            count += (1.0 if x[t] == 0 else 0.0) + 0.0 * x[t]  # the product passes NaN on
-        out[row, 0] = count
+            count += x[t] == 0
+            n_missing += np.isnan(x[t])
+        out[row, 0] = np.nan if n_missing else count
     return out
 
 
@@ -107,6 +120,7 @@ def turning_points(batch: np.ndarray) -> np.ndarray:
         x = batch[row]
         for t in range(len(signs)):
             step = x[t + 1] - x[t]
+            # The last term passes NaN on.
             signs[t] = (1.0 if step > 0 else 0.0) - (1.0 if step < 0 else 0.0) + 0.0 * step
         total = 0.0
         for t in range(len(signs) - 1):
@@ -269,7 +283,7 @@ def mean_distances(samples: np.ndarray, reference: np.ndarray) -> np.ndarray:
 
 @compiled_in_order
 def interpolate_ranks(ordered: np.ndarray, levels: np.ndarray) -> np.ndarray:
-    """Read quantiles off sorted rows, in which any NaN comes last."""
+    """Read quantiles off sorted rows."""
     n_rows, n = ordered.shape
     out = np.empty((n_rows, len(levels)))
     for k in range(len(levels)):
@@ -279,21 +293,24 @@ def interpolate_ranks(ordered: np.ndarray, levels: np.ndarray) -> np.ndarray:
             value = ordered[row, below]
             if rank > below:
                 value += (rank - below) * (ordered[row, below + 1] - value)
-            out[row, k] = np.nan if np.isnan(ordered[row, n - 1]) else value
+            out[row, k] = value
     return out
 
 
 @compiled
 def band_power(spectra: np.ndarray, n: int, edges: np.ndarray, log: bool) -> np.ndarray:
-    """Average the periodogram of series of length n over each band (lower, upper]."""
+    """Average the periodogram of series of length n over each band (lower, upper].
+
+    Real and imaginary parts alternate along each row of `spectra`.
+    """
     out = np.empty((len(spectra), len(edges) - 1))
     for band in range(len(edges) - 1):
         # The margin keeps a frequency that lies on an edge from being rounded across it.
         start, stop = int(edges[band] * n + 1e-9) + 1, int(edges[band + 1] * n + 1e-9) + 1
         for row in range(len(spectra)):
             total = 0.0
-            for value in spectra[row, start:stop]:
-                total += value.real**2 + value.imag**2
+            for k in range(np.uint64(2 * start), np.uint64(2 * stop)):
+                total += spectra[row, k] ** 2
             power = total / (n * (stop - start))
             if log:
                 power = np.log(power) if power > 0 else np.nan

@@ -7,6 +7,7 @@ import numpy as np
 from pymc_moments.common import check_count
 from pymc_moments.summaries import loops
 from pymc_moments.summaries.base import Statistic, Summary
+from pymc_moments.summaries.sorting import sorted_rows
 
 
 def mean() -> Summary:
@@ -118,13 +119,6 @@ def sorted_data(size: int) -> Summary:
     return Statistic([f"sorted[{i}]" for i in range(size)], _sorted_data, size)
 
 
-def sorted_rows(batch: np.ndarray) -> np.ndarray:
-    """Sort each row. One with a missing value becomes all NaN, since its ranks are unknown."""
-    ordered = np.sort(batch, axis=1)
-    ordered[np.isnan(ordered[:, -1])] = np.nan
-    return ordered
-
-
 def _sorted_data(batch: np.ndarray, size: int) -> np.ndarray:
     if batch.shape[1] == size:
         return sorted_rows(batch)
@@ -132,7 +126,7 @@ def _sorted_data(batch: np.ndarray, size: int) -> np.ndarray:
 
 
 def _quantiles(batch: np.ndarray, levels: np.ndarray) -> np.ndarray:
-    return loops.interpolate_ranks(np.sort(batch, axis=1), levels)
+    return loops.interpolate_ranks(sorted_rows(batch), levels)
 
 
 _OCTILE_LEVELS = np.arange(1, 8) / 8

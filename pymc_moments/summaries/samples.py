@@ -9,6 +9,7 @@ from scipy.spatial.distance import pdist
 from pymc_moments.common import RandomSeed, check_count
 from pymc_moments.summaries import loops
 from pymc_moments.summaries.base import Statistic, Summary, observed_array
+from pymc_moments.summaries.sorting import sorted_rows
 
 _MAX_POINTS_FOR_BANDWIDTH = 1000
 
@@ -138,7 +139,7 @@ def _standardized(batch: np.ndarray, center: np.ndarray, spread: np.ndarray) -> 
 
 def _wasserstein(batch: np.ndarray, reference: np.ndarray, p: float) -> np.ndarray:
     n, m = batch.shape[1], len(reference)
-    gaps = np.sort(batch, axis=1)
+    gaps = sorted_rows(batch)
     if n == m:
         widths = np.full(n, 1 / n)
     else:

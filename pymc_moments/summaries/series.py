@@ -10,6 +10,7 @@ import scipy.fft
 from pymc_moments.common import check_count
 from pymc_moments.summaries import loops
 from pymc_moments.summaries.base import Statistic, Summary, observed_array
+from pymc_moments.summaries.sorting import sorted_rows
 
 type Lags = int | Sequence[int]
 
@@ -227,11 +228,10 @@ def _cross_correlations(
 def _ordered_differences(batch: np.ndarray, weights: np.ndarray) -> np.ndarray:
     if batch.shape[1] != weights.shape[1] + 1:
         return np.full((len(batch), len(weights)), np.nan)
-    steps = loops.centered_differences(batch)
-    steps.sort(axis=1)
-    return loops.project(steps, weights)
+    return loops.project(sorted_rows(loops.centered_differences(batch)), weights)
 
 
 def _spectral_bands(batch: np.ndarray, edges: np.ndarray, log: bool) -> np.ndarray:
     # Subtracting a value changes frequency 0 alone, and gives a constant series no power at all.
-    return loops.band_power(scipy.fft.rfft(batch - batch[:, :1]), batch.shape[1], edges, log)
+    spectra = scipy.fft.rfft(batch - batch[:, :1])
+    return loops.band_power(spectra.view(float), batch.shape[1], edges, log)

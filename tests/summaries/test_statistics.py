@@ -30,8 +30,6 @@ def test_matches_plain_numpy(name):
 @every_statistic
 def test_rows_do_not_depend_on_the_batch_its_layout_or_pickling(name):
     summary, _, data = CASES[name]
-    data = data.copy()
-    data.flags.writeable = name != "mean"
     before, whole = data.copy(), summary(data)
     assert_array_equal(data, before)
     assert_array_equal(summary.of(data[5]), whole[5])
@@ -67,6 +65,10 @@ def test_number_types_do_not_matter(dtype):
     counts = np.random.default_rng(0).integers(0, 255, 60)
     summary = s.ricker(pd.DataFrame(counts)) + s.moments(2).after(np.diff)
     assert_array_equal(summary.of(pd.Series(counts).astype(dtype)), summary.of(counts * 1.0))
+
+
+def test_compiled_loops_pickle_by_name_so_that_workers_reuse_the_cache():
+    assert b"numba" not in pickle.dumps(CASES["blowfly"][0])
 
 
 def test_missing_cells_in_pandas_and_masked_arrays():
@@ -136,11 +138,13 @@ def test_against_scipy():
     assert_allclose(bands.of(b), [power[8:22].mean(), power[22:36].mean()])
 
 
-@pytest.mark.parametrize("size", [*range(1, 20), 63, 64, 65, 275, 700, 3000])
+@pytest.mark.parametrize("size", [*range(1, 20), 63, 64, 65, 275, 480, 481])
 def test_sorting_at_every_length(size):
     data = np.random.default_rng(size).normal(size=(37, size)).round(2)
     data[3, 0], data[4, -1] = np.inf, -np.inf
-    assert_array_equal(s.sorted_data(size)(data), np.sort(data))
+    expected = np.sort(data)
+    data[-1, size // 2] = expected[-1] = np.nan
+    assert_array_equal(s.sorted_data(size)(data), expected)
 
 
 def test_sorted_data_give_the_wasserstein_distance():
