@@ -1,0 +1,1 @@
+"""Point estimators that match moments, and the `Estimate` they return."""

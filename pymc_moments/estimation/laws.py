@@ -1,0 +1,125 @@
+"""Expectations of statistics under a distribution at given parameter values."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy.integrate import cubature
+
+MAX_TERMS = 1_000_000  # in a sum over a discrete distribution
+
+
+@dataclass(frozen=True)
+class Statistic:
+    """A function of one observation. Those of the form (y − centre)ᵒʳᵈᵉʳ have an order."""
+
+    label: str
+    function: Callable[[np.ndarray], Any]
+    order: float | None = None
+    centre: float = 0.0
+
+    @classmethod
+    def power(cls, label: str, order: float, centre: float = 0.0) -> "Statistic":
+        """Make the statistic (y − centre)ᵒʳᵈᵉʳ."""
+        return cls(label, lambda y: (y - centre) ** order, order, centre)
+
+
+def evaluate(statistics: Sequence[Statistic], y: np.ndarray) -> np.ndarray:
+    """Return a (values, statistics) matrix."""
+    columns = [np.asarray(statistic.function(y), dtype=float) for statistic in statistics]
+    for statistic, column in zip(statistics, columns, strict=True):
+        if column.shape != y.shape:
+            raise ValueError(
+                f"The moment {statistic.label} must return one value for each observation, got "
+                f"shape {column.shape} for {len(y)} of them. Do not average."
+            )
+    return np.column_stack(columns)
+
+
+class Law:
+    """A SciPy distribution with its arguments, replaced by zero with probability 1 − psi.
+
+    SciPy's own frozen distributions take longer to make than a whole fit does.
+    """
+
+    def __init__(self, kind: Any, *shapes: float, psi: float = 1.0, **placing: float) -> None:
+        self.kind, self.shapes, self.psi, self.placing = kind, shapes, psi, placing
+        self.is_discrete = hasattr(kind, "pmf")
+
+    def call(self, method: str, *first: Any, **options: Any) -> Any:
+        """Call a method of the distribution, without its inflated zeros."""
+        return getattr(self.kind, method)(*first, *self.shapes, **self.placing, **options)
+
+    def expect(self, statistics: Sequence[Statistic], spread: np.ndarray) -> np.ndarray:
+        """Return each statistic's expectation, not finite where there is none.
+
+        `spread` is each statistic's typical variation, which sets the accuracy of quadrature.
+        """
+        is_known = np.array([statistic.order in (1, 2, 3, 4) for statistic in statistics])
+        known = [statistics[index] for index in np.flatnonzero(is_known)]
+        others = [statistics[index] for index in np.flatnonzero(~is_known)]
+        expected = np.empty(len(statistics))
+        if known:
+            expected[is_known] = self._powers(known)
+        if others and self.is_discrete:
+            expected[~is_known] = self._sum(others)
+        elif others:
+            expected[~is_known] = self._integrate(others, spread[~is_known])
+        if self.psi == 1:
+            return expected
+        return self.psi * expected + (1 - self.psi) * evaluate(statistics, np.zeros(1))[0]
+
+    def tail_growth(self, statistics: Sequence[Statistic]) -> np.ndarray:
+        """Return e, where each statistic grows as u⁻ᵉ with the tail probability u.
+
+        Its mean exists if e < 1, and its variance if e < 1/2.
+        """
+        if self.is_discrete:  # the discrete families all have exponential tails or none
+            return np.zeros(len(statistics))
+        chances = np.array([0.5, 1e-8, 1e-12])
+        growth = []
+        for side in ("ppf", "isf"):
+            middle, near, far = evaluate(statistics, self.call(side, chances))
+            growth.append(np.log(np.abs((far - middle) / (near - middle))) / math.log(1e4))
+        return np.nan_to_num(growth, nan=0, posinf=0, neginf=0).max(axis=0)
+
+    def _powers(self, statistics: Sequence[Statistic]) -> list[float]:
+        orders = [int(statistic.order or 0) for statistic in statistics]
+        shape = np.zeros(4)
+        shape[: max(orders)] = self.call("stats", moments="mvsk"[: max(orders)])
+        mean, variance, skew, kurtosis = shape
+        central = [1, 0, variance, skew * variance**1.5, (kurtosis + 3) * variance**2]
+        return [
+            sum(math.comb(k, j) * central[j] * (mean - s.centre) ** (k - j) for j in range(k + 1))
+            for k, s in zip(orders, statistics, strict=True)
+        ]
+
+    def _sum(self, statistics: Sequence[Statistic]) -> np.ndarray:
+        (mean, variance), (lowest, highest) = self.call("stats"), self.call("support")
+        # Forty standard deviations, and forty e-foldings of an over-dispersed tail.
+        reach = 40 * (np.sqrt(variance) + variance / mean + 1)
+        lowest, highest = max(lowest, np.floor(mean - reach)), min(highest, mean + reach)
+        if not highest - lowest < MAX_TERMS:
+            return np.full(len(statistics), np.nan)
+        y = np.arange(lowest, highest + 1, dtype=float)
+        chances = self.call("pmf", y)
+        return chances[chances != 0] @ evaluate(statistics, y[chances != 0])
+
+    def _integrate(self, statistics: Sequence[Statistic], spread: np.ndarray) -> np.ndarray:
+        """Integrate over quantiles, which needs no knowledge of location or scale."""
+        median = self.call("ppf", np.array([0.5]))
+        if not np.isfinite(median).all() or self.tail_growth(statistics).max() > 0.9:
+            return np.full(len(statistics), np.nan)
+        middle = np.nan_to_num(evaluate(statistics, median)[0], posinf=0, neginf=0)
+
+        def integrand(depth: np.ndarray) -> np.ndarray:
+            chance = np.exp(-(depth**2)) / 2
+            sides = [evaluate(statistics, self.call(side, chance[:, 0])) for side in ("ppf", "isf")]
+            # Far out, a quantile rounds to the end of the support, where a statistic may be infinite.
+            sides = [np.where(np.isinf(side), 0, side - middle) for side in sides]
+            return (sides[0] + sides[1]) * 2 * depth * chance / spread
+
+        result = cubature(integrand, [0.0], [9.0], atol=1e-11, rtol=1e-11, max_subdivisions=300)
+        return np.where(result.error < 1e-7, middle + spread * result.estimate, np.nan)

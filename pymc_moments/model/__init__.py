@@ -1,0 +1,1 @@
+"""The likelihoods that go inside a PyMC model."""

@@ -1,0 +1,279 @@
+"""Moment conditions as a function of a flat parameter vector, with their Jacobian."""
+
+from collections.abc import Callable
+from functools import cached_property
+
+import numpy as np
+
+from pymc_moments.numerics.moment_covariance import (
+    CovarianceRule,
+    FactoredCovariance,
+    column_means,
+    column_rms,
+    reciprocal,
+)
+
+type ArrayFunction = Callable[[np.ndarray], np.ndarray]
+
+
+class Conditions:
+    """A function that returns one row of moments for each observation.
+
+    Subclasses change what the function returns (its *values*), and how the rows and their means
+    follow from that. `derivative`, if given, returns the Jacobian of the means.
+    """
+
+    is_linear = False
+
+    def __init__(
+        self,
+        function: ArrayFunction,
+        n_rows: int,
+        lower: np.ndarray,
+        upper: np.ndarray,
+        derivative: ArrayFunction | None = None,
+        resolution: float = 1e-7,
+    ) -> None:
+        self.function = function
+        self.n_rows = n_rows
+        self.lower, self.upper = lower, upper
+        self.derivative = derivative
+        # A finite difference moves the means by about this share of the rows' spread.
+        self.resolution = resolution
+        self.has_jumps = False
+        self.steps = np.zeros(len(lower))
+        self._last: tuple[bytes, np.ndarray, np.ndarray] | None = None
+        self._jacobian: tuple[bytes, bool, np.ndarray] | None = None
+
+    def mean_of(self, values: np.ndarray) -> np.ndarray:
+        """Return the mean moments."""
+        return column_means(values)
+
+    def rows_of(self, values: np.ndarray) -> np.ndarray:
+        """Return the (rows, moments) matrix."""
+        return values
+
+    def spread_of(self, values: np.ndarray) -> np.ndarray:
+        """Return the typical size of each moment in a row."""
+        return column_rms(self.rows_of(values))
+
+    def covariance_of(self, values: np.ndarray, rule: CovarianceRule) -> FactoredCovariance:
+        """Return the covariance of the mean moments."""
+        rows = self.rows_of(values)
+        return rule(rows, overwrite=rows is not values)
+
+    def variance_along(
+        self, direction: np.ndarray, rule: CovarianceRule
+    ) -> Callable[[np.ndarray], float]:
+        """Make a function from values to the variance of one combination of the mean moments."""
+        if rule.is_bilinear and rule.kind != "homoskedastic":
+            combine = self._combiner(direction)
+            return lambda values: rule(combine(values)[:, None], overwrite=True).diagonal()[0]
+        return lambda values: float(direction @ (self.covariance_of(values, rule) @ direction))
+
+    def _combiner(self, direction: np.ndarray) -> ArrayFunction:
+        return lambda values: self.rows_of(values) @ direction
+
+    def at(self, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the values and the mean moments, remembering the latest point."""
+        if self._last is None or self._last[0] != theta.tobytes():
+            self.remember(theta, self.function(theta))
+        assert self._last is not None
+        return self._last[1:]
+
+    def remember(self, theta: np.ndarray, values: np.ndarray) -> None:
+        """Record values that are already known."""
+        self._last = (theta.tobytes(), values, self.mean_of(values))
+
+    def jacobian(self, theta: np.ndarray, precise: bool = False) -> np.ndarray:
+        """Differentiate the mean moments: forwards, or centrally if `precise`."""
+        key, known = theta.tobytes(), self._jacobian
+        if known is not None and (self.is_linear or (known[0] == key and known[1] >= precise)):
+            return known[2]
+        if self.derivative is not None:
+            matrix, precise = self.derivative(theta), True
+        else:
+            matrix = self._differences(theta, precise)
+            precise |= self.has_jumps
+        self._jacobian = (key, precise, matrix)
+        return matrix
+
+    def treat_as_jumpy(self) -> None:
+        """Take differences over many jumps from now on, as for the moments of a quantile."""
+        self.has_jumps = True
+        self.resolution = self.n_rows ** (-1 / 3)
+        self._jacobian = None
+
+    def use_differences(self, jumpy: bool) -> None:
+        """Give up the exact derivative, if there is one."""
+        self.derivative = self._jacobian = None
+        if jumpy:
+            self.treat_as_jumpy()
+
+    def shifted(self, theta: np.ndarray, index: int, step: float) -> np.ndarray:
+        """Move one parameter by a step, the other way if a bound leaves more room there."""
+        above, below = self.upper[index] - theta[index], theta[index] - self.lower[index]
+        ahead, behind = (above, below) if step > 0 else (below, above)
+        if abs(step) >= ahead:
+            step = np.sign(step) * (ahead / 2 if ahead >= behind else -min(abs(step), behind / 2))
+        point = theta.copy()
+        point[index] += step
+        return point
+
+    def _differences(self, theta: np.ndarray, precise: bool) -> np.ndarray:
+        values, mean = self.at(theta)
+        spread = self.spread_of(values)
+        if self._jacobian is not None:
+            # A moment that fits perfectly still carries the rounding error of its terms.
+            spread = np.maximum(spread, 1e-5 * np.abs(self._jacobian[2]) @ np.abs(theta))
+        per_spread, had_jumps = reciprocal(spread), self.has_jumps
+        columns = []
+        for index in range(len(theta)):
+            column = self._forward(theta, index, mean, per_spread)
+            if self.has_jumps != had_jumps:
+                return self._differences(theta, precise)
+            if column.any() and (precise or self.has_jumps):
+                central = self._central(theta, index)
+                column = central if np.isfinite(central).all() else column
+            columns.append(column)
+        return np.column_stack(columns)
+
+    def _central(self, theta: np.ndarray, index: int) -> np.ndarray:
+        step = np.zeros(len(theta))
+        step[index] = self.steps[index] * max(1, min(100, 1e-2 / self.resolution))
+        ahead, behind = theta + step, theta - step
+        if (ahead >= self.upper)[index] or (behind <= self.lower)[index]:
+            return np.array(np.nan)
+        change = self.mean_of(self.function(ahead)) - self.mean_of(self.function(behind))
+        return change / (ahead - behind)[index]
+
+    def _forward(
+        self, theta: np.ndarray, index: int, mean: np.ndarray, per_spread: np.ndarray
+    ) -> np.ndarray:
+        """Search for a step that moves the means by `resolution`, so that units do not matter."""
+        smallest = 1e-11 * abs(theta[index])
+        step = max(self.steps[index] or self.resolution * (abs(theta[index]) or 1), smallest)
+        slack = 1.5 if self.has_jumps else 10
+        too_small, too_large, widest = 0.0, np.inf, 1e24 * step
+        slope, overshoot = np.zeros(len(mean)), None
+        for _ in range(30):
+            for sign in (1, -1):
+                point = self.shifted(theta, index, sign * step)
+                change = self.mean_of(self.function(point)) - mean
+                if np.isfinite(change).all() and (sign < 0 or change.any() or not too_small):
+                    break
+            size = np.abs(change * per_spread).max() / self.resolution
+            if np.isfinite(size) and change.any():
+                taken = point[index] - theta[index]
+                slope, self.steps[index] = change / taken, abs(taken)
+                if size == 0 or 1 / slack < size < slack or (size > 1 and step <= smallest):
+                    return slope
+            if size < 1:
+                too_small = step
+            else:
+                too_large, overshoot = step, point if np.isfinite(size) else overshoot
+            step *= 1e3 if size == 0 else np.clip(1 / size, 1e-6, 1e6) if size > 0 else 1e-3
+            if not too_small < step < too_large:
+                step = np.sqrt(too_small * too_large)
+            step = max(step, smallest)
+            if step > widest or too_large < 1.01 * too_small:
+                break
+        if overshoot is not None and not self.has_jumps and self.jumps_between(theta, overshoot):
+            self.treat_as_jumpy()
+        return slope
+
+    def jumps_between(self, first: np.ndarray, second: np.ndarray) -> bool:
+        """Look for a discontinuity, by halving a segment around the cell that bends most."""
+        ends = [self.function(point).copy() for point in (first, second)]
+        per_spread = reciprocal(np.maximum(*(self._value_spread(end) for end in ends)))
+        for _ in range(20):
+            centre = (first + second) / 2
+            middle = self.function(centre).copy()
+            bend = ends[0] + ends[1]
+            bend -= middle
+            bend -= middle
+            bend *= per_spread
+            cell = np.abs(bend, out=bend).argmax()
+            if not 0.1 < bend.flat[cell] < np.inf:
+                return False
+            left, right = (abs(end.flat[cell] - middle.flat[cell]) for end in ends)
+            if left > right:
+                second, ends[1] = centre, middle
+            else:
+                first, ends[0] = centre, middle
+        return True
+
+    def _value_spread(self, values: np.ndarray) -> np.ndarray:
+        return column_rms(values)
+
+
+class Instrumented(Conditions):
+    """Residuals (rows, equations) times instruments, kept apart to save forming their product."""
+
+    instruments: np.ndarray
+
+    @cached_property
+    def gram(self) -> np.ndarray:
+        """ZᵀZ / n."""
+        return self.instruments.T @ self.instruments / self.n_rows
+
+    def mean_of(self, values: np.ndarray) -> np.ndarray:
+        """Return the mean moments, equation by equation."""
+        return (values.T @ self.instruments).ravel() / self.n_rows
+
+    def rows_of(self, values: np.ndarray) -> np.ndarray:
+        """Return each residual times each instrument."""
+        if values.shape[1] == 1:
+            return values * self.instruments
+        return (values[:, :, None] * self.instruments[:, None, :]).reshape(self.n_rows, -1)
+
+    def spread_of(self, values: np.ndarray) -> np.ndarray:
+        """Return the size of each moment, were residuals and instruments unrelated."""
+        return np.outer(column_rms(values), self.instrument_rms).ravel()
+
+    @cached_property
+    def instrument_rms(self) -> np.ndarray:
+        """The size of each instrument."""
+        return column_rms(self.instruments)
+
+    def covariance_of(self, values: np.ndarray, rule: CovarianceRule) -> FactoredCovariance:
+        """Return the covariance of the mean moments."""
+        if rule.kind != "homoskedastic":
+            return super().covariance_of(values, rule)
+        matrix = np.kron(values.T @ values / self.n_rows, self.gram)
+        return FactoredCovariance(np.eye(len(matrix)), matrix, self.n_rows)
+
+    def _combiner(self, direction: np.ndarray) -> ArrayFunction:
+        combined = self.instruments @ direction.reshape(-1, self.instruments.shape[1]).T
+        return lambda values: np.einsum("ij,ij->i", values, combined)
+
+
+class Separable(Conditions):
+    """Fixed statistics of each observation, less the expectations that the function returns."""
+
+    statistics: np.ndarray
+
+    @cached_property
+    def observed(self) -> np.ndarray:
+        """The means of the statistics."""
+        return column_means(self.statistics)
+
+    @cached_property
+    def _sd(self) -> np.ndarray:
+        return column_rms(self.statistics - self.observed)
+
+    def mean_of(self, values: np.ndarray) -> np.ndarray:
+        """Return observed less expected."""
+        return self.observed - values
+
+    def rows_of(self, values: np.ndarray) -> np.ndarray:
+        """Return the statistics less their expectations."""
+        return self.statistics - values
+
+    def spread_of(self, values: np.ndarray) -> np.ndarray:
+        """Return the typical size of each moment in a row."""
+        return np.hypot(self._sd, self.mean_of(values))
+
+    def jumps_between(self, first: np.ndarray, second: np.ndarray) -> bool:
+        """Expectations are continuous in a distribution's parameters."""
+        return False
