@@ -7,17 +7,34 @@ from pymc_moments.common import MomentsWarning
 from pymc_moments.estimation.classical import mom
 from pymc_moments.estimation.estimate import Estimate
 from pymc_moments.estimation.generalised import gmm, linear_gmm
+from pymc_moments.generative.image_model import image_statistics
+from pymc_moments.generative.sound_model import cochleagram, sound_statistics
+from pymc_moments.model.convert import from_simulator
+from pymc_moments.model.distributions import ABC, SyntheticLikelihood
 from pymc_moments.model.moment_likelihood import MomentLikelihood
+from pymc_moments.population.evaluation import log_likelihood
+from pymc_moments.simulation.functions import SimulationError
 from pymc_moments.simulation.marks import batched
+from pymc_moments.steps.methods import ABCMetropolis, SyntheticMetropolis
 
 __all__ = [
+    "ABC",
+    "ABCMetropolis",
     "Estimate",
     "MomentLikelihood",
     "MomentsWarning",
+    "SimulationError",
+    "SyntheticLikelihood",
+    "SyntheticMetropolis",
     "batched",
+    "cochleagram",
+    "from_simulator",
     "gmm",
+    "image_statistics",
     "linear_gmm",
+    "log_likelihood",
     "mom",
+    "sound_statistics",
     "summaries",
 ]
 __all__ += generative.__all__

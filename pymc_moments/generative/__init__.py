@@ -7,7 +7,12 @@ from typing import Any, NoReturn
 
 # Each public name, and the module of this package that defines it. A name listed here is
 # `pmm.NAME` too.
-_MODULES: dict[str, str] = {}
+_MODULES: dict[str, str] = {
+    "Synthesis": "matching",
+    "synthesize": "synthesis",
+    "synthesize_image": "image",
+    "synthesize_sound": "sound",
+}
 
 __all__ = sorted(_MODULES)
 

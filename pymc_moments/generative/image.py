@@ -1,0 +1,190 @@
+"""Synthesis of image textures."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from itertools import pairwise
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from pymc_moments.common import RandomSeed, check_count
+from pymc_moments.generative.image_model import (
+    RESIDUAL_SIDE,
+    VARIANCE_FLOOR,
+    as_channels,
+    choose_scales,
+    measure_image,
+    principal_colors,
+)
+from pymc_moments.generative.matching import (
+    Goal,
+    Synthesis,
+    check_output_size,
+    compile_loss,
+    match,
+    resolve_weights,
+)
+from pymc_moments.generative.pyramid import Pyramid, build_pyramid, frequencies, lowpass_gain
+from pymc_moments.generative.signals import Array, Families, namespace, power
+
+# Noise that starts weaker than the target is seldom clipped before it has found its shape.
+START_CONTRAST = 0.5
+
+
+class _Canvas(NamedTuple):
+    """What turns noise into an image, and measures it. Channels are centred, in one unit."""
+
+    gains: Array  # (components, rows, columns // 2 + 1)
+    axes: Array  # (components, channels)
+    low: Array  # (channels, 1, 1)
+    high: Array
+    pyramid: Pyramid
+
+
+def synthesize_image(
+    image: ArrayLike,
+    shape: tuple[int, int] | None = None,
+    *,
+    n_scales: int | None = None,
+    weights: Mapping[str, float] | None = None,
+    tolerance: float = 1e-3,
+    max_steps: int = 2000,
+    random_seed: RandomSeed = None,
+    progressbar: bool = True,
+) -> Synthesis:
+    """Make a new image with the texture of a given one.
+
+    Noise is shaped until it has the image's Portilla-Simoncelli statistics (`image_statistics`).
+    Its pixels stay within the image's range, and it tiles without seams.
+
+    Parameters
+    ----------
+    image : array_like
+        Shape (rows, columns), or (rows, columns, channels) with up to four channels, in any units.
+        Each side needs at least 32 pixels.
+    shape : (int, int), optional
+        Rows and columns of the output, by default the image's. A side shorter than the coarsest
+        filters (128 pixels with four scales) is cut from a larger result.
+    n_scales : int, optional
+        Scales of the pyramid, by default 4 or as many as fit. More capture larger structures.
+    weights : dict of str to float, optional
+        Factors on the weights of families named as in `image_statistics`. Zero frees a family.
+    tolerance : float
+        Stop when every family's error is this small. Errors of variances, standard deviations and
+        kurtoses are relative, and those of correlations and skews absolute.
+    max_steps : int
+        Stop with a warning after this many steps.
+    random_seed : int or Generator, optional
+        Seed of the starting noise.
+    progressbar : bool
+        Whether to show progress.
+
+    Returns
+    -------
+    Synthesis
+        Its ``signal`` has the image's channels, units and dtype. Its ``errors`` are measured
+        before rounding to that dtype.
+
+    Examples
+    --------
+    >>> import pymc_moments as pmm
+    >>> from skimage.data import gravel
+    >>> result = pmm.synthesize_image(gravel()[:32, :32], (64, 64), progressbar=False)
+    >>> result.signal.shape, result.signal.dtype
+    ((64, 64), dtype('uint8'))
+    """
+    channels = as_channels(image)
+    n_scales = choose_scales(channels.shape[1:], n_scales)
+    rows, columns = channels.shape[1:] if shape is None else _check_shape(shape)
+    size = tuple(max(side, RESIDUAL_SIDE * 2**n_scales) for side in (rows, columns))
+    check_output_size(len(channels) * prod(size), "Pass a smaller shape, and tile the result.")
+
+    mean = channels.mean((1, 2), keepdims=True)
+    unit = (channels - mean).std()
+    target = (channels - mean) / unit
+    variances, axes = principal_colors(target)
+    axes = axes[variances > VARIANCE_FLOOR]
+    goal = _goal(target, axes, n_scales, weights)
+    canvas = _Canvas(
+        gains=np.stack(
+            [_step_gain(part, size, n_scales) for part in np.tensordot(axes, target, 1)]
+        ),
+        axes=axes,
+        low=target.min((1, 2), keepdims=True),
+        high=target.max((1, 2), keepdims=True),
+        pyramid=build_pyramid(size, n_scales),
+    )
+    noise = np.random.default_rng(random_seed).standard_normal((len(axes), *size), np.float32)
+    result = match(
+        _bind(goal, canvas),
+        START_CONTRAST * noise,
+        goal.weights,
+        tolerance=tolerance,
+        max_steps=max_steps,
+        progressbar=progressbar,
+    )
+    painted = mean + unit * _paint(result.signal, canvas)[:, :rows, :columns]
+    return replace(result, signal=_like(np.asarray(image), painted))
+
+
+def _check_shape(shape: tuple[int, int]) -> tuple[int, int]:
+    if np.shape(shape) != (2,):
+        raise ValueError(f"shape must be (rows, columns), without channels, got {shape!r}.")
+    return check_count("shape[0]", shape[0]), check_count("shape[1]", shape[1])
+
+
+def _goal(
+    target: np.ndarray, axes: np.ndarray, n_scales: int, weights: Mapping[str, float] | None
+) -> Goal:
+    values = measure_image(target, axes, build_pyramid(target.shape[1:], n_scales))
+    del values["pixel_range"]  # Clipping holds it.
+    scales = {}
+    for name, value in values.items():
+        if name.endswith(("variance", "std")):
+            scales[name] = value
+        else:
+            scales[name] = np.maximum(np.abs(value), 1)
+    # Equal weights on families slow the large ones down, and equal weights on statistics the
+    # small ones. This lies midway.
+    defaults = {name: value.size**0.5 for name, value in values.items()}
+    return Goal(values, scales, resolve_weights(defaults, weights))
+
+
+def _octaves(shape: tuple[int, ...], n_scales: int) -> list[np.ndarray]:
+    """Split the frequency plane into the pyramid's rings, which sum to 1."""
+    radius = np.hypot(*frequencies(shape, shape))
+    below = [lowpass_gain(radius, scale) ** 2 for scale in range(n_scales + 1)]
+    return [outer - inner for outer, inner in pairwise([1, *below, 0])]
+
+
+def _step_gain(component: np.ndarray, size: tuple[int, ...], n_scales: int) -> np.ndarray:
+    """Return a filter on the noise that makes every scale's statistics equally sensitive to it.
+
+    Their sensitivity is inverse to the scale's contrast, so that contrast is the gain.
+    """
+    spectrum = power(np.fft.fft2(component) / component.size)
+    rings = zip(_octaves(component.shape, n_scales), _octaves(size, n_scales), strict=True)
+    gain = sum(np.sqrt(np.vdot(spectrum, old) + VARIANCE_FLOOR) * new for old, new in rings)
+    return (gain * component.std() / np.sqrt(np.mean(gain**2)))[:, : size[1] // 2 + 1]
+
+
+def _paint(noise: Array, canvas: _Canvas) -> Array:
+    xp = namespace(noise)
+    components = xp.fft.irfft2(xp.fft.rfft2(noise) * canvas.gains, noise.shape[1:])
+    return xp.clip(xp.tensordot(canvas.axes.T, components, 1), canvas.low, canvas.high)
+
+
+def _measure(noise: Array, canvas: _Canvas) -> Families:
+    return measure_image(_paint(noise, canvas), canvas.axes, canvas.pyramid)
+
+
+_bind = compile_loss(_measure)
+
+
+def _like(image: np.ndarray, channels: np.ndarray) -> np.ndarray:
+    """Give the result the layout and dtype of the user's image, within its exact range."""
+    pixels = channels[0] if image.ndim == 2 else channels.transpose(1, 2, 0)
+    pixels = np.clip(pixels, image.min((0, 1)), image.max((0, 1)))
+    return np.ascontiguousarray(pixels if image.dtype.kind == "f" else pixels.round(), image.dtype)

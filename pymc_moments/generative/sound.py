@@ -1,0 +1,153 @@
+"""Synthesis of sound textures."""
+
+import numbers
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from pymc_moments.common import RandomSeed
+from pymc_moments.generative.cochlea import MODULATION_CENTERS, SILENCE, Cochlea, band_positions
+from pymc_moments.generative.matching import (
+    Goal,
+    Synthesis,
+    check_output_size,
+    compile_loss,
+    match,
+    resolve_weights,
+)
+from pymc_moments.generative.signals import Array, Families, namespace, power
+from pymc_moments.generative.sound_model import as_mono, cochlea_for, measure_sound
+
+# The levels and the slow modulations are the last to settle under equal weights.
+DEFAULT_WEIGHTS = {"envelope_mean": 10, "modulation_power": 3}
+# The starting noise follows the target's spectrum at this many points in each band.
+POINTS_PER_BAND = 4
+
+
+class _Voice(NamedTuple):
+    """What turns noise into a sound of unit variance, and measures it."""
+
+    gain: Array  # (samples // 2 + 1,)
+    cochlea: Cochlea
+
+
+def synthesize_sound(
+    signal: ArrayLike,
+    rate: float,
+    duration: float | None = None,
+    *,
+    weights: Mapping[str, float] | None = None,
+    tolerance: float = 0.02,
+    max_steps: int = 2000,
+    random_seed: RandomSeed = None,
+    progressbar: bool = True,
+) -> Synthesis:
+    """Make a new sound with the texture of a given one.
+
+    Noise is shaped until it has the sound's McDermott-Simoncelli statistics (`sound_statistics`).
+
+    Parameters
+    ----------
+    signal : array_like
+        At least half a second of sound in any units, with shape (samples,) or (samples, channels).
+        Channels are averaged.
+    rate : float
+        Samples per second, of the output too.
+    duration : float, optional
+        Seconds of output, by default the sound's. An output shorter than both the sound and the
+        slowest modulation (2 s) is cut from a longer result.
+    weights : dict of str to float, optional
+        Factors on the weights of families named as in `sound_statistics`. Zero frees a family.
+    tolerance : float
+        Stop when every family's error, relative to the family's size, is this small. The default
+        is a signal-to-error ratio of 34 dB.
+    max_steps : int
+        Stop with a warning after this many steps.
+    random_seed : int or Generator, optional
+        Seed of the starting noise.
+    progressbar : bool
+        Whether to show progress.
+
+    Returns
+    -------
+    Synthesis
+        Its ``signal`` is mono, as floats in the sound's units. It is as loud as the sound, but its
+        peaks can be higher. Its ``snr`` gives each family's signal-to-error ratio.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import pymc_moments as pmm
+    >>> crackle = np.random.default_rng(0).standard_t(3, 2000)
+    >>> result = pmm.synthesize_sound(crackle, 2000, tolerance=0.1, progressbar=False)
+    >>> result.signal.shape, bool(result.snr.min() >= 20)
+    ((2000,), True)
+    """
+    mono = as_mono(signal, rate)
+    length = len(mono) if duration is None else _count_samples(duration, rate)
+    check_output_size(length, "Pass a shorter duration, and loop the result.")
+    size = max(length, min(len(mono), round(float(rate) / MODULATION_CENTERS[0])))
+
+    target = (mono - mono.mean()) / mono.std()
+    goal = _goal(target, rate, weights)
+    gain, noise = _start(target, size, rate, np.random.default_rng(random_seed))
+    voice = _Voice(gain, cochlea_for(target, rate, size))
+    result = match(
+        _bind(goal, voice),
+        noise,
+        goal.weights,
+        tolerance=tolerance,
+        max_steps=max_steps,
+        progressbar=progressbar,
+    )
+    return replace(result, signal=mono.mean() + mono.std() * _play(result.signal, voice)[:length])
+
+
+def _count_samples(duration: float, rate: float) -> int:
+    if not (isinstance(duration, numbers.Real) and 1 / rate <= duration < np.inf):
+        raise ValueError(f"duration must be a positive number of seconds, got {duration!r}.")
+    return round(float(duration) * float(rate))
+
+
+def _goal(target: np.ndarray, rate: float, weights: Mapping[str, float] | None) -> Goal:
+    values = measure_sound(target, cochlea_for(target, rate))
+    scales = {name: np.sqrt(np.mean(value**2)) for name, value in values.items()}
+    # Judged as one family, the loudest band would hide the errors of all the others.
+    scales["band_variance"] = values["band_variance"] + 10 * SILENCE
+    defaults = dict.fromkeys(values, 1) | DEFAULT_WEIGHTS
+    return Goal(values, scales, resolve_weights(defaults, weights))
+
+
+def _start(
+    target: np.ndarray, length: int, rate: float, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return a filter and noise that together give the target's smoothed spectrum."""
+    spectrum = power(np.fft.rfft(target * cochlea_for(target, rate).fade)) / len(target)
+    old, new = band_positions(len(target), rate), band_positions(length, rate)
+    _, cell, counts = np.unique(
+        (POINTS_PER_BAND * old).round(), return_inverse=True, return_counts=True
+    )
+    centers, density = (np.bincount(cell, values) / counts for values in (old, spectrum))
+    amplitude = np.exp(np.interp(new, centers, np.log(density + SILENCE / 10) / 2))
+    amplitude[0] = 0
+    # A wide band averages over more values, so each of them moves its statistics less. Larger
+    # steps there, from weaker noise, make up for that.
+    widths = np.bincount(new.round().astype(int))
+    step = np.interp(new, np.arange(len(widths)), widths / widths.mean()) ** (1 / 3)
+    noise = np.fft.irfft(np.fft.rfft(rng.standard_normal(length)) / step, length)
+    return amplitude * step, noise.astype(np.float32)
+
+
+def _play(noise: Array, voice: _Voice) -> Array:
+    xp = namespace(noise)
+    return xp.fft.irfft(xp.fft.rfft(noise) * voice.gain, len(noise))
+
+
+def _measure(noise: Array, voice: _Voice) -> Families:
+    return measure_sound(_play(noise, voice), voice.cochlea)
+
+
+_bind = compile_loss(_measure)
