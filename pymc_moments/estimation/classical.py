@@ -116,8 +116,8 @@ def mom(
         local = dataclasses.replace(local, cov=np.full_like(local.cov, np.nan))
         j_reason = "the moments have no finite variance"
         notes.append(
-            f"The moments needed may not exist: {name}({_show(free, steps.theta, fixed)}) has tails "
-            f"too heavy to put a standard error on the sample's {list_names(names, too_heavy)}. "
+            f"The moments needed may not exist: {name}({_show(free, steps.theta, fixed)}) has "
+            f"tails too heavy to put a standard error on the sample's {list_names(names, too_heavy)}. "
             "The estimate may be far off too, as it always lands where the matched moments are "
             f"finite. {family.advice}"
         )

@@ -72,8 +72,8 @@ class Estimate:
     >>> import numpy as np
     >>> import pymc_moments as pmm
     >>> y = np.random.default_rng(0).poisson(3.0, 500)
-    >>> fit = pmm.gmm(lambda p: np.c_[y - p["rate"], (y - p["rate"]) ** 2 - p["rate"]], {"rate": 1})
-    >>> low, high = fit.conf_int().loc["rate"]
+    >>> fit = pmm.gmm(lambda p: np.c_[y - p["mu"], (y - p["mu"]) ** 2 - p["mu"]], {"mu": 1})
+    >>> low, high = fit.conf_int().loc["mu"]
     >>> bool(low < 3 < high), fit.j_test.df
     (True, 1)
     """
@@ -137,8 +137,8 @@ class Estimate:
             )
         if local.unidentified.any():
             notes.append(
-                f"The moments do not identify {list_names(names, local.unidentified)}: other values "
-                "fit as well, so these estimates are arbitrary and have no standard errors. "
+                f"The moments do not identify {list_names(names, local.unidentified)}: other "
+                "values fit as well, so these are arbitrary and have no standard errors. "
                 "Fix a parameter, add moments that depend on it, or try another start."
             )
         if at_bound is not None and at_bound.any():

@@ -14,7 +14,7 @@ REAL, POSITIVE, UNIT = (-inf, inf), (0.0, inf), (0.0, 1.0)
 
 
 class Sample:
-    """The data's mean `m`, variance `v`, and further moments on demand. `n` is a count of trials."""
+    """The data's mean `m`, variance `v` and further moments, with the number of trials `n`."""
 
     def __init__(self, y: np.ndarray, n: float) -> None:
         self.y, self.n = y, np.float64(n)

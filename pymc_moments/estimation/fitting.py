@@ -13,7 +13,7 @@ from pymc_moments.estimation.inference import LocalFit
 from pymc_moments.estimation.inputs import Layout, first_weights
 from pymc_moments.numerics.moment_conditions import Conditions, Instrumented
 from pymc_moments.numerics.moment_covariance import CovarianceRule
-from pymc_moments.numerics.moment_search import weighted_jacobian
+from pymc_moments.numerics.moment_search import GaussNewton
 from pymc_moments.numerics.moment_steps import METHODS, Steps
 from pymc_moments.numerics.moment_weights import column_rank, left_inverse
 
@@ -111,8 +111,10 @@ def linearise(steps: Steps, observed: np.ndarray | None = None) -> LocalFit:
     gap = conditions.at(theta)[1]
     observed = gap if observed is None else observed
     covariance = steps.covariance()
-    weighted_jacobian(conditions, theta, steps.weights)  # refines G if it is ill-conditioned
-    jacobian = -conditions.jacobian(theta)
+    step = GaussNewton.at(
+        steps.weights.whiten(gap), steps.weights.whiten(conditions.jacobian(theta))
+    )
+    jacobian = -conditions.jacobian(theta, precise=step.is_ill_conditioned)
     return LocalFit.from_moments(observed, observed - gap, jacobian, covariance, steps.weights)
 
 

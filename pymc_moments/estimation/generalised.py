@@ -91,8 +91,8 @@ def gmm(
     >>> import pymc_moments as pmm
     >>> y = np.random.default_rng(0).gamma(3.0, 2.0, 20_000)
     >>> def moments(p):
-    ...     k, scale = p["shape"], p["scale"]
-    ...     return np.c_[y - k * scale, y**2 - k * (k + 1) * scale**2, 1 / y - 1 / ((k - 1) * scale)]
+    ...     k, s = p["shape"], p["scale"]
+    ...     return np.c_[y - k * s, y**2 - k * (k + 1) * s**2, 1 / y - 1 / ((k - 1) * s)]
     >>> fit = pmm.gmm(moments, {"shape": 2, "scale": 1})
     >>> fit.params.round().to_dict(), fit.j_test.df
     ({'shape': 3.0, 'scale': 2.0}, 1)
@@ -145,8 +145,10 @@ def linear_gmm(
         The regressors. No intercept is added. Column names label the estimates.
     Z : (rows, instruments) array or DataFrame
         All instruments, the exogenous regressors included.
-    method, covariance, center, clusters, kernel, bandwidth, prewhite, weights, rank, bounds, max_iter
+    method, weights, rank, bounds, max_iter
         As in `gmm`. ``method="one_step"`` is two-stage least squares.
+    covariance, center, clusters, kernel, bandwidth, prewhite
+        As in `gmm`.
 
     Returns
     -------

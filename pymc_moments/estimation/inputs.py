@@ -116,6 +116,8 @@ class Layout:
         """Return the parameters in the form that `start` had, sharing no memory with `theta`."""
         if self.form is not dict and isinstance(theta, np.ndarray):
             return pd.Series(theta, self.labels, copy=True)
+        if self.stem is not None and len(self.shapes[self.stem]) == 1:
+            return theta.copy()
         parts = self.split(theta.copy())
         return parts if self.stem is None else parts[self.stem]
 

@@ -117,7 +117,7 @@ class Law:
         def integrand(depth: np.ndarray) -> np.ndarray:
             chance = np.exp(-(depth**2)) / 2
             sides = [evaluate(statistics, self.call(side, chance[:, 0])) for side in ("ppf", "isf")]
-            # Far out, a quantile rounds to the end of the support, where a statistic may be infinite.
+            # A far quantile rounds to the end of the support, where a statistic may be infinite.
             sides = [np.where(np.isinf(side), 0, side - middle) for side in sides]
             return (sides[0] + sides[1]) * 2 * depth * chance / spread
 

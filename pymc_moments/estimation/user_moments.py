@@ -56,17 +56,24 @@ def wrap_moments(
         first = call(layout.start)
     values = _first_values(first, instrumented=instruments is not None)
 
+    plain_shape = first.shape if isinstance(first, np.ndarray) else None
+
     def function(theta: np.ndarray) -> np.ndarray:
         try:
-            result = as_columns("The moments", call(theta))
+            result = call(theta)
         except OverflowError:
             return np.full(values.shape, np.nan)
+        if type(result) is np.ndarray and result.dtype == float and result.shape == plain_shape:
+            result = result.reshape(values.shape)
+        else:
+            result = as_columns("The moments", result)
         if result.shape != values.shape:
             raise ValueError(
                 f"The moments had shape {values.shape} at the start and {result.shape} at {theta}. "
                 "The shape must not depend on the parameters."
             )
-        return result
+        # A function that fills the same buffer every time would overwrite results still in use.
+        return result.copy() if np.may_share_memory(result, values) else result
 
     names = column_names(labelled, values.shape[1], "g" if instruments is None else "u")
     remedy = "Drop rows with missing data, or start where the moments are defined."
@@ -81,7 +88,7 @@ def wrap_moments(
         conditions.instruments, tools = checked_columns("instruments", instruments, "z")
         check_aligned(moments=values, instruments=conditions.instruments)
         names = tools if len(names) == 1 else [f"{eq}:{z}" for eq in names for z in tools]
-    conditions.remember(layout.start, values)
+    conditions.remember(layout.start, values.copy())
     if callable(jacobian):
         conditions.derivative = _wrap_jacobian(jacobian, layout, conditions, values.shape)
     elif slope_along is not None:

@@ -256,7 +256,8 @@ def _efficient_weights(rows: np.ndarray, covariance: np.ndarray) -> DenseWeights
         )
     if not keep.all():
         warn(
-            f"Redundant moments were dropped, since others determine them: {list_names(labels, ~keep)}."
+            "Redundant moments were dropped, since others determine them: "
+            f"{list_names(labels, ~keep)}."
         )
     return weights
 

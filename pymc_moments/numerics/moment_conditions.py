@@ -15,6 +15,8 @@ from pymc_moments.numerics.moment_covariance import (
 
 type ArrayFunction = Callable[[np.ndarray], np.ndarray]
 
+SMALLEST_STEP = 1e-11  # relative to the parameter, below which rounding takes over
+
 
 class Conditions:
     """A function that returns one row of moments for each observation.
@@ -40,10 +42,11 @@ class Conditions:
         self.derivative = derivative
         # A finite difference moves the means by about this share of the rows' spread.
         self.resolution = resolution
+        self.slack = 10.0  # the factor by which it may miss that
         self.has_jumps = False
         self.steps = np.zeros(len(lower))
         self._last: tuple[bytes, np.ndarray, np.ndarray] | None = None
-        self._jacobian: tuple[bytes, bool, np.ndarray] | None = None
+        self._jacobian: tuple[np.ndarray, bool, np.ndarray] | None = None
 
     def mean_of(self, values: np.ndarray) -> np.ndarray:
         """Return the mean moments."""
@@ -87,21 +90,24 @@ class Conditions:
 
     def jacobian(self, theta: np.ndarray, precise: bool = False) -> np.ndarray:
         """Differentiate the mean moments: forwards, or centrally if `precise`."""
-        key, known = theta.tobytes(), self._jacobian
-        if known is not None and (self.is_linear or (known[0] == key and known[1] >= precise)):
-            return known[2]
+        if self._jacobian is not None:
+            where, was_precise, matrix = self._jacobian
+            # Within a few steps of where it was taken, a forward difference is as good as new.
+            reach = 0 if was_precise or self.resolution > 1e-6 else 10 * self.steps
+            if self.is_linear or (was_precise >= precise and (abs(theta - where) <= reach).all()):
+                return matrix
         if self.derivative is not None:
             matrix, precise = self.derivative(theta), True
         else:
             matrix = self._differences(theta, precise)
             precise |= self.has_jumps
-        self._jacobian = (key, precise, matrix)
+        self._jacobian = (theta, precise, matrix)
         return matrix
 
     def treat_as_jumpy(self) -> None:
         """Take differences over many jumps from now on, as for the moments of a quantile."""
         self.has_jumps = True
-        self.resolution = self.n_rows ** (-1 / 3)
+        self.resolution, self.slack = self.n_rows ** (-1 / 3), 1.5
         self._jacobian = None
 
     def use_differences(self, jumpy: bool) -> None:
@@ -127,33 +133,49 @@ class Conditions:
             # A moment that fits perfectly still carries the rounding error of its terms.
             spread = np.maximum(spread, 1e-5 * np.abs(self._jacobian[2]) @ np.abs(theta))
         per_spread, had_jumps = reciprocal(spread), self.has_jumps
-        columns = []
-        for index in range(len(theta)):
-            column = self._forward(theta, index, mean, per_spread)
+        slopes, is_sound = self._reuse_steps(theta, mean, per_spread)
+        for index in np.flatnonzero(~is_sound):
+            slopes[index] = self._find_step(theta, index, mean, per_spread)
             if self.has_jumps != had_jumps:
                 return self._differences(theta, precise)
-            if column.any() and (precise or self.has_jumps):
-                central = self._central(theta, index)
-                column = central if np.isfinite(central).all() else column
-            columns.append(column)
-        return np.column_stack(columns)
+        # A step that rounding keeps from shrinking is too long for a forward difference.
+        is_long = self.steps < 2 * SMALLEST_STEP * np.abs(theta)
+        for index in np.flatnonzero(slopes.any(axis=1) & (is_long | precise | self.has_jumps)):
+            widen = 1 if is_long[index] else max(1, min(100, 1e-2 / self.resolution))
+            central = self._central(theta, index, widen * self.steps[index])
+            if np.isfinite(central).all():
+                slopes[index] = central
+        return slopes.T
 
-    def _central(self, theta: np.ndarray, index: int) -> np.ndarray:
+    def _reuse_steps(
+        self, theta: np.ndarray, mean: np.ndarray, per_spread: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Take forward differences with the last steps. Also say which are still the right size."""
+        steps = (theta + self.steps) - theta
+        usable = (steps > SMALLEST_STEP * np.abs(theta)) & (theta + steps < self.upper)
+        changes = np.zeros((len(theta), len(mean)))
+        for index, point in zip(
+            np.flatnonzero(usable), (theta + np.diag(steps))[usable], strict=True
+        ):
+            changes[index] = self.mean_of(self.function(point)) - mean
+        sizes = np.abs(changes * per_spread).max(axis=1) / self.resolution
+        return changes * reciprocal(steps)[:, None], (sizes < self.slack) & (sizes * self.slack > 1)
+
+    def _central(self, theta: np.ndarray, index: int, length: float) -> np.ndarray:
         step = np.zeros(len(theta))
-        step[index] = self.steps[index] * max(1, min(100, 1e-2 / self.resolution))
+        step[index] = length
         ahead, behind = theta + step, theta - step
         if (ahead >= self.upper)[index] or (behind <= self.lower)[index]:
             return np.array(np.nan)
         change = self.mean_of(self.function(ahead)) - self.mean_of(self.function(behind))
         return change / (ahead - behind)[index]
 
-    def _forward(
+    def _find_step(
         self, theta: np.ndarray, index: int, mean: np.ndarray, per_spread: np.ndarray
     ) -> np.ndarray:
         """Search for a step that moves the means by `resolution`, so that units do not matter."""
-        smallest = 1e-11 * abs(theta[index])
+        smallest = SMALLEST_STEP * abs(theta[index])
         step = max(self.steps[index] or self.resolution * (abs(theta[index]) or 1), smallest)
-        slack = 1.5 if self.has_jumps else 10
         too_small, too_large, widest = 0.0, np.inf, 1e24 * step
         slope, overshoot = np.zeros(len(mean)), None
         for _ in range(30):
@@ -166,7 +188,11 @@ class Conditions:
             if np.isfinite(size) and change.any():
                 taken = point[index] - theta[index]
                 slope, self.steps[index] = change / taken, abs(taken)
-                if size == 0 or 1 / slack < size < slack or (size > 1 and step <= smallest):
+                if (
+                    size == 0
+                    or 1 / self.slack < size < self.slack
+                    or (size > 1 and step <= smallest)
+                ):
                     return slope
             if size < 1:
                 too_small = step
@@ -184,11 +210,11 @@ class Conditions:
 
     def jumps_between(self, first: np.ndarray, second: np.ndarray) -> bool:
         """Look for a discontinuity, by halving a segment around the cell that bends most."""
-        ends = [self.function(point).copy() for point in (first, second)]
-        per_spread = reciprocal(np.maximum(*(self._value_spread(end) for end in ends)))
+        ends = [self.function(point) for point in (first, second)]
+        per_spread = reciprocal(np.maximum(*map(column_rms, ends)))
         for _ in range(20):
             centre = (first + second) / 2
-            middle = self.function(centre).copy()
+            middle = self.function(centre)
             bend = ends[0] + ends[1]
             bend -= middle
             bend -= middle
@@ -202,9 +228,6 @@ class Conditions:
             else:
                 first, ends[0] = centre, middle
         return True
-
-    def _value_spread(self, values: np.ndarray) -> np.ndarray:
-        return column_rms(values)
 
 
 class Instrumented(Conditions):
@@ -229,7 +252,7 @@ class Instrumented(Conditions):
 
     def spread_of(self, values: np.ndarray) -> np.ndarray:
         """Return the size of each moment, were residuals and instruments unrelated."""
-        return np.outer(column_rms(values), self.instrument_rms).ravel()
+        return (column_rms(values)[:, None] * self.instrument_rms).ravel()
 
     @cached_property
     def instrument_rms(self) -> np.ndarray:
@@ -275,5 +298,5 @@ class Separable(Conditions):
         return np.hypot(self._sd, self.mean_of(values))
 
     def jumps_between(self, first: np.ndarray, second: np.ndarray) -> bool:
-        """Expectations are continuous in a distribution's parameters."""
+        """Say no: expectations are continuous in a distribution's parameters."""
         return False

@@ -51,7 +51,7 @@ def column_rms(rows: np.ndarray) -> np.ndarray:
 
 def reciprocal(scale: np.ndarray) -> np.ndarray:
     """Return 1 / scale, with 0 where the scale is 0."""
-    return np.divide(1.0, scale, out=np.zeros(np.shape(scale)), where=scale > 0)
+    return 1 / np.where(scale > 0, scale, np.inf)
 
 
 def lag_weights(kernel: str, bandwidth: float, n_rows: int) -> np.ndarray:
@@ -186,8 +186,6 @@ class CovarianceRule:
         n_rows = len(rows)
         if self.center:
             rows = np.subtract(rows, column_means(rows), out=rows if overwrite else None)
-        elif not overwrite:
-            rows = rows.copy()
         if self.clusters is not None:
             members = sparse.csc_array((np.ones(n_rows), self.clusters, np.arange(n_rows + 1)))
             rows = members @ rows

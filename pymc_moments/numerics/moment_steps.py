@@ -178,8 +178,7 @@ class Steps:
 
     def _drop_redundant(self) -> bool:
         """Drop the moments that others determine, here and at nearby parameter values."""
-        values, mean = self.conditions.at(self.theta)
-        rows = self.conditions.rows_of(values)
+        rows = self.conditions.rows_of(self._values())
         gram = rows.T @ rows / len(rows)
         if independent_columns(gram)[0].all():
             return False

@@ -146,9 +146,14 @@ def independent_columns(
     return kept, np.zeros((0, 0))
 
 
+def column_lengths(matrix: np.ndarray) -> np.ndarray:
+    """Return the Euclidean length of each column."""
+    return np.hypot.reduce(matrix, axis=0, initial=0)
+
+
 def unit_columns(matrix: np.ndarray) -> np.ndarray:
     """Scale each column to length one; zero columns stay zero."""
-    return matrix * reciprocal(np.linalg.norm(matrix, axis=0))
+    return matrix * reciprocal(column_lengths(matrix))
 
 
 def column_rank(matrix: np.ndarray, tolerance: float = RANK_TOLERANCE) -> int:
@@ -166,7 +171,7 @@ def left_inverse(matrix: np.ndarray, rank: int) -> np.ndarray:
     inverse = np.zeros(matrix.shape[::-1])
     if rank == 0:
         return inverse
-    scale = reciprocal(np.linalg.norm(matrix, axis=0))
+    scale = reciprocal(column_lengths(matrix))
     scaled = matrix * scale
     order = np.argsort(-np.abs(scaled).max(axis=1))
     q, r, pivots = linalg.qr(scaled[order], mode="economic", pivoting=True, check_finite=False)

@@ -5,9 +5,12 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
-from scipy.special import digamma
+from linearmodels.datasets import mroz
+from linearmodels.iv import IVGMM, IVLIML
 
 import pymc_moments as pmm
+from examples.euler import euler_data, euler_errors
+from tests.estimation.problems import greene_gamma_moments
 
 FITS = {"mroz": 11, "cigarettes": 5, "euler": 9, "gamma_income": 5}
 
@@ -26,23 +29,10 @@ def translate(options, data, n_moments):
     }
 
 
-def gamma_moments(y):
-    def moments(theta):
-        shape, rate = theta
-        return np.c_[
-            y - shape / rate,
-            y**2 - shape * (shape + 1) / rate**2,
-            np.log(y) - digamma(shape) + np.log(rate),
-            1 / y - rate / (shape - 1),
-        ]
-
-    return moments
-
-
 def every_route(case, data, options):
     """Fit one reference by each interface that can express it."""
     if case["model"] == "gamma":
-        yield pmm.gmm(gamma_moments(data["y"].to_numpy()), case["start"], **options)
+        yield pmm.gmm(greene_gamma_moments(data["y"].to_numpy()), case["start"], **options)
         return
     Z = data[case["instruments"]].to_numpy()
     if case["model"] == "linear":
@@ -88,3 +78,76 @@ def test_reference_fit(shared_data, name, index):
             assert fit.j_test.pvalue == pytest.approx(expected["p"], rel=1e-3)
         if "bandwidth_final" in expected:
             assert fit.details["bandwidth"] == pytest.approx(expected["bandwidth_final"], rel=1e-5)
+
+
+@pytest.fixture(scope="module")
+def wages():
+    data = mroz.load().dropna().assign(const=1.0)
+    exogenous = ["const", "exper", "expersq"]
+    return data["lwage"], data[[*exogenous, "educ"]], data[[*exogenous, "motheduc", "fatheduc"]]
+
+
+@pytest.mark.parametrize(
+    ("method", "educ", "error", "j"),
+    [
+        ("two_step", 0.0610526061690915, 0.0331699711133921, 0.443460774526557),
+        ("iterated", 0.0610823162242542, 0.0331694675608619, 0.443277199208386),
+        ("cue", 0.0607083887663182, 0.0331755495141341, 0.4431450804637),
+    ],
+)
+def test_mroz_against_r(wages, method, educ, error, j):
+    fit = pmm.linear_gmm(*wages, method=method, center=False)
+    assert fit.params["educ"] == pytest.approx(educ, abs=1e-4 * error)
+    assert fit.std_errors["educ"] == pytest.approx(error, rel=1e-4)
+    assert fit.j_test.statistic == pytest.approx(j, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("options", "params", "errors", "j"),
+    [
+        (
+            {"method": "cue", "bandwidth": 5, "center": False},
+            [1.00328944195634, 0.931238268132397],
+            [0.0020453260825716, 0.315437320585404],
+            6.99188199252102,
+        ),
+        (
+            {"kernel": "quadratic_spectral", "bandwidth": "andrews", "prewhite": True},
+            [1.00197978766419, 0.744818377278106],
+            [0.00178773639189599, 0.280707012433295],
+            9.40416301452464,
+        ),
+    ],
+)
+def test_euler_against_r(options, params, errors, j):
+    growth, rate, Z = euler_data()
+    fit = pmm.gmm(
+        lambda theta: euler_errors(*theta, growth, rate),
+        [1, 1],
+        instruments=Z,
+        covariance="hac",
+        **options,
+    )
+    assert_matches(fit, params, errors, j)
+
+
+@pytest.mark.parametrize("kernel", ["bartlett", "parzen"])
+def test_kernels_against_linearmodels(wages, kernel):
+    y, X, Z = wages
+    options = {"kernel": kernel, "bandwidth": 6, "center": True}
+    peer = IVGMM(y, X.iloc[:, :3], X["educ"], Z.iloc[:, 3:], weight_type="kernel", **options)
+    expected = peer.fit(cov_type="kernel", **options)
+    fit = pmm.linear_gmm(y, X, Z, covariance="hac", kernel=kernel, bandwidth=7)
+    assert_matches(
+        fit, expected.params.to_numpy(), expected.std_errors.to_numpy(), expected.j_stat.stat
+    )
+
+
+def test_homoskedastic_cue_is_liml(wages):
+    y, X, Z = wages
+    peer = IVLIML(y, X.iloc[:, :3], X["educ"], Z.iloc[:, 3:]).fit()
+    fit = pmm.linear_gmm(y, X, Z, method="cue", covariance="homoskedastic")
+    np.testing.assert_allclose((fit.params - peer.params) / fit.std_errors, 0, atol=1e-4)
+    first_stage = peer.first_stage.diagnostics.loc["educ", "partial.rsquared"]
+    expected = (len(y) - 5) / 2 * first_stage / (1 - first_stage)
+    assert fit.details["first-stage F"] == pytest.approx(expected)
