@@ -1,0 +1,95 @@
+"""Finding simulator likelihoods, and the variables that they depend on, in a model."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import pytensor
+from pymc.distributions.simulator import SimulatorRV
+from pytensor.compile.mode import Mode
+from pytensor.graph import Variable, ancestors
+
+from pymc_moments.model.likelihoods import Likelihood
+from pymc_moments.model.ops import SimulatorLikelihoodRV
+
+# For graphs that run a few times only, where compiling would cost more than it saves.
+UNCOMPILED = Mode(linker="py", optimizer=None)
+
+
+def evaluate(
+    outputs: Sequence[Variable], given: dict[Variable, Any] | None = None
+) -> list[np.ndarray]:
+    """Evaluate a graph once, without compiling it."""
+    given = given or {}
+    function = pytensor.function(
+        list(given),
+        list(outputs),
+        mode=UNCOMPILED,
+        on_unused_input="ignore",
+        allow_input_downcast=True,
+    )
+    return [np.asarray(value) for value in function(*given.values())]
+
+
+def simulator_likelihoods(model: pm.Model) -> list[Variable]:
+    """Return the model's `ABC` and `SyntheticLikelihood` variables."""
+    foreign = [rv.name for rv in model.basic_RVs if isinstance(rv.owner.op, SimulatorRV)]
+    if foreign:
+        raise ValueError(
+            f"The model uses pm.Simulator for {foreign}. Convert it first: "
+            "model = pmm.from_simulator(model)."
+        )
+    return [rv for rv in model.observed_RVs if isinstance(rv.owner.op, SimulatorLikelihoodRV)]
+
+
+def require_simulator_likelihoods(model: pm.Model) -> list[Variable]:
+    """Return the model's simulator likelihoods, and refuse a model that has none."""
+    found = simulator_likelihoods(model)
+    if not found:
+        raise ValueError(
+            "The model has no simulator likelihood. Add pmm.ABC(...) or "
+            "pmm.SyntheticLikelihood(...), or use plain pm.sample()."
+        )
+    return found
+
+
+def parameters_of(likelihood: Variable) -> list[Variable]:
+    """Return the arguments of a likelihood's simulator."""
+    return list(likelihood.owner.op.dist_params(likelihood.owner))
+
+
+def value_variables_in(model: pm.Model, graphs: Iterable[Variable]) -> list[Variable]:
+    """Return the value variables that the graphs use, in the model's order."""
+    used = set(ancestors(graphs))
+    return [var for var in model.value_vars if var in used]
+
+
+def parents_of(model: pm.Model, likelihoods: Sequence[Variable]) -> list[Variable]:
+    """Return the value variables that decide what the simulators get.
+
+    Besides the arguments themselves, that is any variable in the bounds of their transforms.
+    """
+    params = [param for likelihood in likelihoods for param in parameters_of(likelihood)]
+    return value_variables_in(model, model.replace_rvs_by_values(params)) if params else []
+
+
+def mark_parents(model: pm.Model) -> None:
+    """Mark the variables that ``pm.sample`` must hand to our step method, and no others."""
+    ours = [rv for rv in model.observed_RVs if isinstance(rv.owner.op, SimulatorLikelihoodRV)]
+    parents = set(parents_of(model, ours))
+    for rv in model.free_RVs:
+        rv.tag.feeds_simulator = model.rvs_to_values[rv] in parents
+
+
+def feeds_simulator(rv: Variable) -> bool:
+    """Read the mark, which unlike the model itself is at hand when PyMC assigns steps."""
+    return getattr(rv.tag, "feeds_simulator", False)
+
+
+def bind(model: pm.Model, likelihood: Variable, executor: Any = None) -> Likelihood:
+    """Read a likelihood and its current data out of the model."""
+    value, shape = evaluate([model.rvs_to_values[likelihood], likelihood.owner.inputs[1]])
+    return likelihood.owner.op.definition.bind(
+        likelihood.name, value, tuple(shape.tolist()), executor
+    )

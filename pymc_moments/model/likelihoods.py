@@ -1,0 +1,291 @@
+"""Simulator likelihoods as samplers see them: arrays in, noisy log-likelihoods out.
+
+Both kinds work in three stages, so that samplers can anneal without simulating again:
+``outcomes`` reduces simulations to what is worth keeping, ``scores`` applies the current scales,
+and ``log_value`` applies a width, which is epsilon for ABC and a temperature otherwise.
+"""
+
+import numbers
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pymc_moments.common import check_choice, check_count, warn
+from pymc_moments.numerics.distances import NORMS, decorrelation, robust_scale, trimmed_covariance
+from pymc_moments.numerics.kernels import KERNELS, log_mean_kernel
+from pymc_moments.numerics.synthetic import ESTIMATORS, log_synthetic_likelihood, redundant_columns
+from pymc_moments.simulation.marks import is_batched
+from pymc_moments.simulation.simulation import Simulation
+
+
+def is_auto(value: Any) -> bool:
+    """Tell whether an option, which may be an array, is left to the pilot run."""
+    return isinstance(value, str) and value == "auto"
+
+
+@dataclass(frozen=True)
+class ABCSettings:
+    """The options of `pymc_moments.ABC`."""
+
+    kernel: str
+    epsilon: Any
+    distance: str | Callable[..., Any]
+    scale: Any
+    n_sim: int
+
+    def __post_init__(self) -> None:
+        check_choice("kernel", self.kernel, KERNELS)
+        check_count("n_sim", self.n_sim)
+        if not callable(self.distance):
+            check_choice("distance", self.distance, NORMS)
+        if is_auto(self.epsilon):
+            return
+        if not isinstance(self.epsilon, numbers.Real) or not 0 <= float(self.epsilon) < np.inf:
+            raise ValueError(
+                f"epsilon must be 'auto' or one finite number of at least 0, got {self.epsilon!r}. "
+                "For a width of its own on each statistic, use scale."
+            )
+        if self.epsilon == 0 and self.kernel != "uniform":
+            raise ValueError(
+                f"The {self.kernel} kernel needs epsilon above 0. For exact matches, use "
+                "kernel='uniform'."
+            )
+
+    def bind(self, name: str, simulation: Simulation) -> "ABCLikelihood":
+        """Apply the options to the observed statistics."""
+        return ABCLikelihood(name, simulation, self)
+
+
+@dataclass(frozen=True)
+class SyntheticSettings:
+    """The options of `pymc_moments.SyntheticLikelihood`."""
+
+    n_sim: Any
+    estimator: str
+
+    def __post_init__(self) -> None:
+        check_choice("estimator", self.estimator, ESTIMATORS)
+        if not is_auto(self.n_sim):
+            check_count("n_sim", self.n_sim, minimum=2)
+
+    def bind(self, name: str, simulation: Simulation) -> "SyntheticEstimator":
+        """Apply the options to the observed statistics."""
+        return SyntheticEstimator(name, simulation, self)
+
+
+class ABCLikelihood:
+    """The mean kernel value of `n_sim` simulations.
+
+    Attributes
+    ----------
+    width : float or None
+        The final epsilon, or None until a pilot run has chosen it.
+    scale : ndarray
+        What each statistic is divided by.
+    learns_scale : bool
+        Whether simulations may still change the scale.
+    """
+
+    def __init__(self, name: str, simulation: Simulation, settings: ABCSettings) -> None:
+        self.name = name
+        self.simulation = simulation
+        self.settings = settings
+        self.n_sim = int(settings.n_sim)
+        self.width = None if is_auto(settings.epsilon) else float(settings.epsilon)
+        self.scale = np.ones(len(simulation.names))
+        self._rotation: np.ndarray | None = None
+        self._whitens = settings.distance == "mahalanobis"
+        if settings.scale is None:
+            # A user's distance gives the statistics a meaning that scaling would destroy.
+            self.learns_scale = self._whitens or (
+                self.width is None and not callable(settings.distance)
+            )
+        else:
+            self.learns_scale = is_auto(settings.scale)
+            if not self.learns_scale:
+                self._set_scale(settings.scale)
+
+    @property
+    def settled(self) -> bool:
+        """Whether no setting awaits a pilot run."""
+        return self.width is not None and not self.learns_scale
+
+    def outcomes(self, statistics: np.ndarray) -> np.ndarray:
+        """Keep the (rows, n_sim, statistics) array whole, since scales may change."""
+        return statistics
+
+    def scores(self, outcomes: np.ndarray) -> np.ndarray:
+        """Return the (rows, n_sim) distances. A failed simulation is infinitely far."""
+        statistics = outcomes.reshape(-1, outcomes.shape[-1])
+        observed, distance = self.simulation.observed, self.settings.distance
+        with np.errstate(all="ignore"):
+            if callable(distance):
+                distances = _user_distances(
+                    distance, statistics / self.scale, observed / self.scale
+                )
+            else:
+                gaps = (statistics - observed) / self.scale
+                distances = NORMS[distance](
+                    gaps if self._rotation is None else gaps @ self._rotation
+                )
+        distances[np.isnan(distances)] = np.inf
+        return distances.reshape(outcomes.shape[:2])
+
+    def log_value(self, scores: np.ndarray, width: float) -> np.ndarray:
+        """Return the log-likelihood estimates at an epsilon."""
+        return log_mean_kernel(self.settings.kernel, scores, width)
+
+    def learn_scale(self, outcomes: np.ndarray) -> bool:
+        """Fit the scale to simulations, and tell whether enough of them had succeeded."""
+        statistics = outcomes.reshape(-1, outcomes.shape[-1])
+        statistics = statistics[~np.isnan(statistics[:, 0])]
+        if len(statistics) < 10 + 2 * statistics.shape[1] * self._whitens:
+            return False
+        self.scale = robust_scale(statistics, self.simulation.observed)
+        if self._whitens:
+            self._rotation = decorrelation(trimmed_covariance(statistics / self.scale))
+        return True
+
+    def _set_scale(self, scale: Any) -> None:
+        names = self.simulation.names
+        if isinstance(scale, pd.Series) and scale.index.inferred_type == "string":
+            scale = scale.to_dict()
+        if isinstance(scale, Mapping):
+            stems = [name if name in scale else name.rpartition("[")[0] for name in names]
+            if set(stems) != set(scale):
+                raise ValueError(f"scale has the keys {list(scale)}; give one for each of {names}.")
+            scale = [scale[stem] for stem in stems]
+        if isinstance(scale, str):
+            raise ValueError(f"scale must be None, 'auto' or positive numbers, got {scale!r}.")
+        values = np.asarray(scale, dtype=float)
+        if self._whitens and values.shape == (len(names), len(names)):
+            if np.isfinite(values).all() and np.allclose(values, values.T, atol=0):
+                self._rotation = decorrelation(values)
+                if self._rotation.shape == values.shape:
+                    return
+            raise ValueError(f"scale must be a positive definite covariance, got {scale!r}.")
+        if values.size not in (1, len(names)):
+            raise ValueError(
+                f"scale has {values.size} values for {len(names)} statistic(s). Give one number, "
+                "or one for each statistic."
+            )
+        if not (np.isfinite(values) & (values > 0)).all():
+            raise ValueError(f"scale must be positive and finite, got {scale!r}.")
+        self.scale = self.scale * values.ravel()
+
+
+def _user_distances(
+    distance: Callable[..., Any], statistics: np.ndarray, observed: np.ndarray
+) -> np.ndarray:
+    distances = np.full(len(statistics), np.inf)
+    succeeded = ~np.isnan(statistics[:, 0])
+    simulated = statistics[succeeded]
+    if len(simulated) == 0:
+        return distances
+    copies = np.tile(observed, (len(simulated), 1))
+    found = (
+        distance(simulated, copies) if is_batched(distance) else [*map(distance, simulated, copies)]
+    )
+    values = np.asarray(found, dtype=float)
+    if values.size != len(simulated):
+        raise ValueError(
+            f"distance(simulated, observed) must give one number for each simulation, but gave "
+            f"shape {values.shape} for {len(simulated)} of them."
+        )
+    if (values < 0).any():
+        raise ValueError(
+            f"The distance returned {np.nanmin(values)}, but must never be negative. Return 0 for "
+            "a perfect match and more for worse ones."
+        )
+    distances[succeeded] = values.ravel()
+    return distances
+
+
+class SyntheticEstimator:
+    """A density for the observed statistics, fitted to `n_sim` simulations.
+
+    Attributes
+    ----------
+    width : float
+        The final temperature.
+    fewest : int
+        The smallest number of simulations that gives a density at all.
+    """
+
+    width: float | None = 1.0
+
+    def __init__(self, name: str, simulation: Simulation, settings: SyntheticSettings) -> None:
+        self.name = name
+        self.simulation = simulation
+        self.settings = settings
+        n_statistics = len(simulation.names)
+        self.fewest = n_statistics + 1
+        # Fewer simulations widen the posterior, even where the estimate is quiet.
+        self.least_automatic = max(50, n_statistics + 10)
+        self.n_sim = self.least_automatic if is_auto(settings.n_sim) else int(settings.n_sim)
+        self._kept: np.ndarray | slice = slice(None)
+        if self.n_sim < self.fewest:
+            raise ValueError(
+                f"n_sim={self.n_sim} cannot give a covariance for {n_statistics} statistics. Use "
+                f"at least {self.least_automatic}, or 'auto'."
+            )
+
+    @property
+    def settled(self) -> bool:
+        """Whether no setting awaits a pilot run."""
+        return not is_auto(self.settings.n_sim)
+
+    def outcomes(self, statistics: np.ndarray) -> np.ndarray:
+        """Reduce (rows, n_sim, statistics) to one log-likelihood estimate a row."""
+        return log_synthetic_likelihood(
+            ESTIMATORS[self.settings.estimator],
+            statistics[:, :, self._kept],
+            self.simulation.observed[self._kept],
+            self.fewest,
+        )
+
+    def scores(self, outcomes: np.ndarray) -> np.ndarray:
+        """Return the estimates, which no scale affects."""
+        return outcomes
+
+    def log_value(self, scores: np.ndarray, width: float) -> np.ndarray:
+        """Return the log-likelihood estimates at a temperature."""
+        return scores / min(width, np.finfo(float).max)
+
+    def drop_redundant(self, statistics: np.ndarray) -> None:
+        """Drop statistics that copy others, and name those that are constant in every simulation.
+
+        `statistics` holds repeated simulations at several parameter values.
+        """
+        names, observed = np.array(self.simulation.names), self.simulation.observed
+        succeeded = ~np.isnan(statistics[:, :, 0])
+        if succeeded.sum() - succeeded.any(axis=1).sum() < 2 * self.fewest:
+            return
+        pooled = statistics[succeeded]
+        constant = (pooled == pooled[0]).all(axis=0)
+        if (impossible := constant & (pooled[0] != observed)).any():
+            raise ValueError(
+                f"The statistics {names[impossible].tolist()} of {self.name!r} are constant at "
+                f"{pooled[0, impossible]} in simulations, but observed at {observed[impossible]}. "
+                "Remove them from the summary, or change the model so that it can produce them."
+            )
+        copies = redundant_columns(pooled[None]) & ~constant
+        if (noiseless := redundant_columns(statistics) & ~copies & ~constant).any():
+            raise ValueError(
+                f"The statistics {names[noiseless].tolist()} of {self.name!r} follow from the "
+                "parameters and the other statistics without noise, so they have no density. Add "
+                "observation noise to the simulator, remove them, or use pmm.ABC."
+            )
+        if (copies | constant).any():
+            warn(
+                f"Dropped the statistics {names[copies | constant].tolist()} of {self.name!r}: "
+                "they are constant, or duplicate others. Remove them from the summary."
+            )
+            # A constant one stays as a point mass, in case it varies where the pilot did not look.
+            self._kept = np.flatnonzero(~copies)
+
+
+type Likelihood = ABCLikelihood | SyntheticEstimator

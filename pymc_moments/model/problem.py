@@ -1,0 +1,214 @@
+"""The one place that reads a PyMC model into functions of arrays."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import pytensor
+import pytensor.tensor as pt
+from pymc.logprob.utils import local_check_parameter_to_ninf_switch
+from pytensor.compile import SharedVariable
+from pytensor.graph import Constant, Variable, ancestors, graph_replace, vectorize_graph
+from pytensor.graph.rewriting.basic import in2out
+from pytensor.graph.rewriting.utils import rewrite_graph
+from pytensor.tensor.type import TensorType
+
+from pymc_moments.model import graph
+from pymc_moments.model.likelihoods import Likelihood
+from pymc_moments.model.prior import PriorSampler
+from pymc_moments.model.space import Space
+from pymc_moments.simulation.streams import new_key
+
+# The most numbers that one call may hold for its parameters, data or statistics.
+CHUNK_ELEMENTS = 2**22
+
+
+class Problem:
+    """Some of a model's variables, with their exact log density and their simulator likelihoods.
+
+    Parameters
+    ----------
+    model : pm.Model
+    variables : sequence of Variable, optional
+        The value variables to be sampled; by default all. The likelihoods are those that depend
+        on any of them.
+    executor : optional
+        Where simulations run.
+
+    Attributes
+    ----------
+    space : Space
+        The sampled variables. A "point" is a row in this space.
+    context : Space
+        Other variables that share a term of the log density with them.
+    likelihoods : list of Likelihood
+    initial_point : dict
+        PyMC's default starting values.
+    """
+
+    def __init__(
+        self, model: pm.Model, variables: Sequence[Variable] | None = None, executor: Any = None
+    ) -> None:
+        self.model = model
+        own = [var for var in model.value_vars if variables is None or var in variables]
+        if not own:
+            raise ValueError("The model has no free variable to fit. Give the parameters priors.")
+        simulated = graph.simulator_likelihoods(model)
+        self._variables = [rv for rv in simulated if _is_sampled(model, rv, own)]
+        self.likelihoods = [graph.bind(model, rv, executor) for rv in self._variables]
+        self.tokens = [rv.owner.op.definition.token for rv in self._variables]
+        self.n_model_likelihoods = len(simulated)
+        self.initial_point = model.initial_point(random_seed=0)
+        self.space = Space(own, self.initial_point)
+
+        exact = [rv for rv in model.basic_RVs if rv not in simulated] + model.potentials
+        terms = dict(zip(exact, model.logp(exact, sum=False), strict=True))
+        self._terms = {rv: t for rv, t in terms.items() if not set(own).isdisjoint(ancestors([t]))}
+        involved = graph.value_variables_in(model, self._terms.values())
+        self.context = Space([var for var in involved if var not in own], self.initial_point)
+        self._compile_parameters()
+
+        values = [model.rvs_to_values[rv] for rv in self._variables]
+        roots = set(ancestors([*self._terms.values(), *self._parameter_graphs, *values]))
+        arrays = [var for var in roots if isinstance(var.type, TensorType)]
+        self._data = {var: var.get_value() for var in arrays if isinstance(var, SharedVariable)}
+        constants = [var.data for var in arrays if isinstance(var, Constant)]
+        self._row_size = self.space.size + max(map(np.size, [0, *constants, *self._data.values()]))
+
+    def data_changed(self) -> bool:
+        """Tell whether ``pm.set_data`` has changed anything since this was built."""
+        return not all(
+            np.array_equal(var.get_value(borrow=True), value, equal_nan=True)
+            for var, value in self._data.items()
+        )
+
+    @property
+    def n_simulations(self) -> int:
+        """Simulations run so far."""
+        return sum(likelihood.simulation.n_simulations for likelihood in self.likelihoods)
+
+    @property
+    def n_failed(self) -> int:
+        """Simulations that have failed so far."""
+        return sum(likelihood.simulation.n_failed for likelihood in self.likelihoods)
+
+    @cached_property
+    def prior(self) -> PriorSampler:
+        """Forward draws of the sampled variables, followed by the context."""
+        return PriorSampler(self.model, [self.space, self.context])
+
+    def log_density(self, points: np.ndarray, context: np.ndarray | None = None) -> np.ndarray:
+        """Sum the priors, Jacobians, potentials and ordinary likelihoods for each row.
+
+        It is minus infinity outside the support. Only rows where it is finite may be simulated.
+        """
+        context = np.empty(0) if context is None else context
+        chunks = _chunks(points, self._row_size)
+        return np.concatenate([self._log_density(chunk, context) for chunk in chunks])
+
+    def parameters(self, points: np.ndarray) -> list[list[np.ndarray]]:
+        """Return each likelihood's simulator arguments, with one row for each point."""
+        varying = iter(self._varying_parameters(np.ascontiguousarray(points)))
+        return [
+            [
+                next(varying)
+                if fixed is None
+                else np.broadcast_to(fixed, (len(points), *fixed.shape))
+                for fixed in params
+            ]
+            for params in self._fixed_parameters
+        ]
+
+    def statistics(
+        self, likelihood: Likelihood, points: np.ndarray, key: int, repeats: int = 1
+    ) -> np.ndarray:
+        """Return a (points, repeats, statistics) array. The same key gives the same noise."""
+        return np.concatenate(list(self._simulate(likelihood, points, key, repeats)))
+
+    def outcomes(
+        self, likelihood: Likelihood, points: np.ndarray, rng: np.random.Generator
+    ) -> np.ndarray:
+        """Simulate afresh, and return what the likelihood keeps for each point."""
+        chunks = self._simulate(likelihood, points, new_key(rng), likelihood.n_sim)
+        return np.concatenate([likelihood.outcomes(chunk) for chunk in chunks])
+
+    def _simulate(
+        self, likelihood: Likelihood, points: np.ndarray, key: int, repeats: int
+    ) -> Iterator[np.ndarray]:
+        index, simulation = self.likelihoods.index(likelihood), likelihood.simulation
+        row_size = self._row_size + 4 * repeats * len(simulation.names)
+        for offset, chunk in enumerate(_chunks(points, row_size)):
+            yield simulation.run(self.parameters(chunk)[index], len(chunk), key ^ offset, repeats)
+
+    def _compile_parameters(self) -> None:
+        self._parameter_graphs: list[Variable] = []
+        self._fixed_parameters: list[list[np.ndarray | None]] = []
+        varying = []
+        for rv in self._variables:
+            params = self.model.replace_rvs_by_values(graph.parameters_of(rv))
+            moves = [bool(graph.value_variables_in(self.model, [param])) for param in params]
+            self._parameter_graphs += params
+            varying += [param for param, moving in zip(params, moves, strict=True) if moving]
+            self._fixed_parameters.append(
+                [
+                    None if moving else graph.evaluate([p])[0]
+                    for p, moving in zip(params, moves, strict=True)
+                ]
+            )
+        points = pt.dmatrix("points")
+        outputs = vectorize_graph(varying, self.space.symbolic(points)) if varying else []
+        self._varying_parameters = _compile([points], outputs)
+
+    @cached_property
+    def _log_density(self) -> Any:
+        model = self.model
+        # A failed check must rule out its own row only, so it becomes a switch before batching.
+        to_switch = in2out(local_check_parameter_to_ninf_switch)
+        sums = [term.sum() for term in self._terms.values()]
+        sums = rewrite_graph(sums, include=(), custom_rewrite=to_switch)
+        terms = dict(zip(self._terms, sums, strict=True))
+        inside = pt.constant(True)
+        for var in self.space.variables:
+            rv = model.values_to_rvs[var]
+            if transform := model.rvs_to_transforms[rv]:
+                # Far out, a bounded value rounds onto its bound, where simulators break.
+                # Adding a variable zero stops PyTensor from cancelling the round trip.
+                value = rv + pytensor.shared(np.zeros((), rv.dtype))
+                (back,) = model.replace_rvs_by_values([transform.forward(value, *rv.owner.inputs)])
+                inside &= pt.all(pt.abs(back) < np.inf)
+            elif not var.dtype.startswith("float"):
+                # An integer outside its support must not reach terms that index with it.
+                prior, start = terms.pop(rv), self.initial_point[var.name]
+                safe = pt.switch(prior > -np.inf, var, start).astype(var.dtype)
+                rest = graph_replace(list(terms.values()), {var: safe}, strict=False)
+                terms = dict(zip(terms, rest, strict=True)) | {rv: prior}
+        total = pt.add(0.0, *terms.values()).astype("float64")
+        total = pt.switch(inside & (total < np.inf), total, -np.inf)
+        points, context = pt.dmatrix("points"), pt.dvector("context")
+        values = self.space.symbolic(points) | self.context.symbolic(context)
+        return _compile([points, context], vectorize_graph(total, values))
+
+
+def _is_sampled(model: pm.Model, likelihood: Variable, own: Sequence[Variable]) -> bool:
+    """Tell whether `own` holds a likelihood's parents, and refuse it if it holds only some."""
+    parents = graph.parents_of(model, [likelihood])
+    missing = [model.values_to_rvs[var].name for var in parents if var not in own]
+    if 0 < len(missing) < len(parents):
+        raise ValueError(
+            f"{missing} feed the simulator of {likelihood.name!r}, but belong to another step "
+            "method, which would give a wrong posterior. Give all of a simulator's parameters to "
+            "one pmm.ABCMetropolis() or pmm.SyntheticMetropolis(), or leave out step=."
+        )
+    return bool(parents) and not missing
+
+
+def _compile(inputs: list[Variable], outputs: Any) -> Any:
+    return pytensor.function(inputs, outputs, on_unused_input="ignore", trust_input=True)
+
+
+def _chunks(points: np.ndarray, row_size: int) -> Iterator[np.ndarray]:
+    rows = max(1, CHUNK_ELEMENTS // row_size)
+    for start in range(0, max(len(points), 1), rows):
+        yield np.ascontiguousarray(points[start : start + rows])

@@ -1,0 +1,59 @@
+"""A model's free variables as one flat vector of real numbers."""
+
+from collections.abc import Mapping, Sequence
+from itertools import accumulate, pairwise
+from math import prod
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.graph import Variable
+
+
+class Space:
+    """The layout of value variables in a vector.
+
+    Continuous variables are on PyMC's unconstrained scale. An integer is the nearest whole number
+    to its coordinate, so that one continuous proposal serves every kind of variable.
+
+    Attributes
+    ----------
+    variables : list of Variable
+        PyMC's value variables.
+    discrete : ndarray of bool
+        Which coordinates stand for integers.
+    """
+
+    def __init__(self, variables: Sequence[Variable], point: Mapping[str, np.ndarray]) -> None:
+        self.variables = list(variables)
+        self.shapes = [np.shape(point[var.name]) for var in variables]
+        sizes = [prod(shape) for shape in self.shapes]
+        self.slices = [slice(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
+        self.size = sum(sizes)
+        self._whole = [not var.dtype.startswith("float") for var in variables]
+        self.discrete = np.repeat(np.array(self._whole, dtype=bool), sizes)
+
+    def flatten(self, point: Mapping[str, np.ndarray]) -> np.ndarray:
+        """Copy the values of a PyMC point into a vector."""
+        vector = np.empty(self.size)
+        for var, part in zip(self.variables, self.slices, strict=True):
+            vector[part] = np.ravel(point[var.name])
+        return vector
+
+    def unflatten(self, vectors: np.ndarray) -> dict[str, np.ndarray]:
+        """Split vectors, with any leading axes, into the values of a PyMC point."""
+        values = np.where(self.discrete, np.floor(vectors + 0.5), vectors)
+        return {
+            var.name: values[..., part].reshape(vectors.shape[:-1] + shape).astype(var.dtype)
+            for var, part, shape in zip(self.variables, self.slices, self.shapes, strict=True)
+        }
+
+    def symbolic(self, vectors: Variable) -> dict[Variable, Variable]:
+        """Do what `unflatten` does, in a graph."""
+        values = {}
+        lead = tuple(vectors.shape)[:-1]
+        for var, part, shape in zip(self.variables, self.slices, self.shapes, strict=True):
+            value = vectors[..., part].reshape(lead + shape) if shape else vectors[..., part.start]
+            values[var] = (
+                value if var.dtype.startswith("float") else pt.floor(value + 0.5)
+            ).astype(var.dtype)
+        return values

@@ -1,0 +1,1 @@
+"""Samplers that work on a population of weighted particles."""

@@ -1,0 +1,108 @@
+"""The pilot run, which settles scales, epsilon and `n_sim` once for all chains."""
+
+import logging
+from dataclasses import dataclass
+
+import numpy as np
+
+from pymc_moments.common import check_count, warn
+from pymc_moments.model.problem import Problem
+from pymc_moments.numerics.mixture import StudentMixture, blend
+from pymc_moments.numerics.weights import effective_size
+from pymc_moments.population.groups import Group, independent_groups
+from pymc_moments.population.noise import TARGET_NOISE, simulations_for
+from pymc_moments.population.smc import Annealer
+
+# A child of PyMC's logger, so that it is shown and silenced along with PyMC's own messages.
+_log = logging.getLogger("pymc.moments")
+
+ABC_BUDGET = 1_000_000
+SYNTHETIC_BUDGET = 5_000_000
+# With fewer effective particles at a user's epsilon, a chain would hardly ever move.
+FEWEST_HITS = 10
+
+
+@dataclass(frozen=True)
+class Pilot:
+    """What the pilot run of one group hands to the chains.
+
+    Attributes
+    ----------
+    bulk : StudentMixture
+        A proposal fitted to the posterior.
+    ladder : StudentMixture
+        A proposal that covers every stage from the prior to the posterior.
+    efficiency : float
+        The effective samples expected of one proposal.
+    starting_widths : list of float
+        For each likelihood, a width at which about half of the prior's simulations hit.
+    advice : str
+        What to change if a chain sticks.
+    """
+
+    group: Group
+    bulk: StudentMixture
+    ladder: StudentMixture
+    efficiency: float
+    starting_widths: list[float]
+    advice: str
+
+
+def run_pilots(problem: Problem, seed: int, budget: int | None) -> list[Pilot]:
+    """Settle the problem's likelihoods, in place. Each group may spend `budget` simulations."""
+    if budget is not None:
+        budget = check_count("pilot_simulations", budget, minimum=100)
+    rng = np.random.default_rng(check_count("pilot_seed", seed, minimum=0))
+    return [_run_pilot(group, rng, budget) for group in independent_groups(problem, rng)]
+
+
+def _run_pilot(group: Group, rng: np.random.Generator, budget: int | None) -> Pilot:
+    has_synthetic = any(hasattr(likelihood, "fewest") for likelihood in group.likelihoods)
+    annealer = Annealer(group, rng, budget or (SYNTHETIC_BUDGET if has_synthetic else ABC_BUDGET))
+    stages = [group.broad, *(annealer.bulk for _ in annealer.run())]
+    efficiency = annealer.efficiency * _share_left_at_final_widths(annealer)
+    settings = [f"epsilon {lik.width:.3g} for {lik.name}" for lik in annealer.abc.values()]
+    settings += [f"n_sim {lik.n_sim} for {lik.name}" for lik in annealer.synthetic.values()]
+    _log.info("Pilot run of %s simulations: %s", f"{annealer.spent:,}", ", ".join(settings))
+
+    advice = [
+        f"raise epsilon of {lik.name!r} above {lik.width:.3g}" for lik in annealer.abc.values()
+    ]
+    for index, likelihood in annealer.synthetic.items():
+        noise = annealer.noise[index]
+        suggested = max(simulations_for(likelihood, noise / TARGET_NOISE), 2 * likelihood.n_sim)
+        advice.append(f"give {likelihood.name!r} n_sim={suggested}")
+        if noise > 3 * TARGET_NOISE:
+            warn(
+                f"With n_sim={likelihood.n_sim}, the log-likelihood of {likelihood.name!r} has a "
+                f"standard deviation of {noise:.1f}, so chains will be stuck for long spells. Try "
+                f"n_sim={suggested}, or remove statistics that the model cannot match."
+            )
+    stages = stages[:: -(-len(stages) // 6)]
+    ladder = blend([*stages, annealer.bulk], [1] * len(stages) + [len(stages)])
+    widths = [
+        max(far, lik.width or 0.0)
+        for far, lik in zip(annealer.farthest, group.likelihoods, strict=True)
+    ]
+    return Pilot(group, annealer.bulk, ladder, efficiency, widths, " or ".join(advice))
+
+
+def _share_left_at_final_widths(annealer: Annealer) -> float:
+    """Refuse an epsilon that is out of reach, and say how much rarer hits are at one that isn't."""
+    final = list(annealer.widths)
+    for index, likelihood in annealer.abc.items():
+        final[index] = likelihood.width if likelihood.width is not None else -1.0
+    reached = effective_size(annealer.log_weights())
+    left = effective_size(annealer.log_weights(final)) if min(final, default=0) >= 0 else 0.0
+    if annealer.abc and left < FEWEST_HITS and (final != annealer.widths or not annealer.synthetic):
+        reports = [
+            f"{lik.name!r} reached epsilon {annealer.widths[index]:.3g} on the way to "
+            f"{lik.settings.epsilon}, and its best distance was {annealer.closest[index]:.3g}"
+            for index, lik in annealer.abc.items()
+        ]
+        raise RuntimeError(
+            f"Epsilon is out of reach within the pilot run's {annealer.spent:,} simulations: "
+            f"{'; '.join(reports)}. Raise epsilon, use epsilon='auto' or fewer statistics, or "
+            "raise the step method's pilot_simulations."
+        )
+    return min(1.0, left / reached) if annealer.abc else 1.0

@@ -1,0 +1,254 @@
+"""One Markov chain over the parameters of a model's simulators."""
+
+from collections.abc import Mapping, Sequence
+from math import ceil
+from typing import Any
+
+import numpy as np
+from pymc.stats.convergence import SamplerWarning, WarningType
+
+from pymc_moments.model.likelihoods import ABCLikelihood, Likelihood
+from pymc_moments.model.problem import Problem
+from pymc_moments.population.pilot import Pilot
+from pymc_moments.steps.tuning import GroupSampler
+
+# Tuning needs this many updates. With fewer tuning draws, each draw runs several.
+FEWEST_TUNING_UPDATES = 100
+# Longer vectors of statistics would swell every result.
+MOST_RECORDED_STATISTICS = 100
+
+
+def statistic_name(kind: str, likelihood: Likelihood, problem: Problem) -> str:
+    """Name a sampler statistic, adding the likelihood's name if the model has several."""
+    return kind if problem.n_model_likelihoods == 1 else f"{kind}_{likelihood.name}"
+
+
+def declare_statistics(problem: Problem) -> dict[str, tuple[Any, list[int] | None]]:
+    """Return the type and shape of everything that a draw records."""
+    declared: dict[str, tuple[Any, list[int] | None]] = {
+        "simulator_acceptance": (float, []),
+        "n_simulations": (int, []),
+        "n_failed_simulations": (int, []),
+        "total_simulations": (int, []),
+        "warning": (SamplerWarning, None),
+    }
+    for likelihood in problem.likelihoods:
+        kinds: dict[str, tuple[Any, list[int] | None]]
+        if isinstance(likelihood, ABCLikelihood):
+            kinds = {"abc_epsilon": (float, []), "abc_distance": (float, [])}
+            if (size := len(likelihood.simulation.names)) <= MOST_RECORDED_STATISTICS:
+                kinds |= {"abc_summary": (float, [size]), "abc_scale": (float, [size])}
+        else:
+            kinds = {"synthetic_log_likelihood": (float, []), "synthetic_n_sim": (int, [])}
+        declared |= {
+            statistic_name(kind, likelihood, problem): spec for kind, spec in kinds.items()
+        }
+    return declared
+
+
+class Chain:
+    """The state that a step method keeps between draws."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        pilots: Sequence[Pilot],
+        n_pilot_simulations: int,
+        schedule: Sequence[float] | None,
+        rng: np.random.Generator,
+        tune: int,
+        draws: int,
+    ) -> None:
+        self.problem, self.pilots, self.schedule, self.rng = problem, pilots, schedule, rng
+        self.tune, self.draws = tune, draws
+        self.samplers: list[GroupSampler] = []
+        self._declared = declare_statistics(problem)
+        self._count = 0
+        self._start_count = problem.n_simulations
+        self._start_failed = problem.n_failed
+        self._n_pilot_simulations = n_pilot_simulations
+        self._values: dict[str, np.ndarray] = {}
+        self._first_seen: dict[str, list[np.ndarray]] = {}
+        self._moves = np.zeros(len(pilots), int)
+        self._standing = np.zeros(len(pilots), int)
+        self._longest_stand = np.zeros(len(pilots), int)
+
+    def step(
+        self, point: Mapping[str, np.ndarray], tuning: bool
+    ) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+        """Return the new values of the chain's variables, and the draw's statistics."""
+        problem = self.problem
+        simulated, failed = problem.n_simulations, problem.n_failed
+        if self.samplers:
+            self._follow(point)
+        else:
+            self._start(point)
+        # The first tuning draw is the starting point itself.
+        updates = (
+            1
+            if not tuning
+            else ceil(self._n_tuning / max(self.tune - 1, 1)) * (self._count > 0 or self.tune == 1)
+        )
+        accepted = iterations = 0
+        for index, sampler in enumerate(self.samplers):
+            while not tuning and sampler.tuning:
+                sampler.update()
+            for _ in range(updates):
+                moved, tried = sampler.update()
+                accepted, iterations = accepted + moved, iterations + tried
+                if not tuning:
+                    self._watch(index, moved)
+        if len(self.samplers) > 1:
+            self._check_separation()
+        self._count += 1
+        self._values = problem.space.unflatten(self.position)
+        statistics = {
+            "simulator_acceptance": accepted / max(iterations, 1),
+            "n_simulations": problem.n_simulations - simulated,
+            "n_failed_simulations": problem.n_failed - failed,
+            "total_simulations": self._n_pilot_simulations
+            + problem.n_simulations
+            - self._start_count,
+            "warning": self._closing_message() if self._count == self.tune + self.draws else None,
+        }
+        return self._values, statistics | self._likelihood_statistics()
+
+    def holds(self, token: str, params: Sequence[np.ndarray]) -> bool:
+        """Tell whether another step evaluates logp with a simulator's parameters left alone."""
+        if self.samplers:
+            current = [
+                rows[0]
+                for rows in self.problem.parameters(self.position[None])[
+                    self.problem.tokens.index(token)
+                ]
+            ]
+        else:
+            current = self._first_seen.setdefault(token, [np.array(param) for param in params])
+        return all(
+            np.shape(mine) == np.shape(theirs)
+            and np.allclose(
+                mine,
+                theirs,
+                rtol=1e-7,
+                atol=1e-12 * np.abs(mine * 1.0).max(initial=0),
+                equal_nan=True,
+            )
+            for mine, theirs in zip(current, params, strict=True)
+        )
+
+    @property
+    def _n_tuning(self) -> int:
+        return max(self.tune - 1, FEWEST_TUNING_UPDATES)
+
+    def _start(self, point: Mapping[str, np.ndarray]) -> None:
+        problem = self.problem
+        self.position, self.context = problem.space.flatten(point), problem.context.flatten(point)
+        finite = np.isfinite(self.position).all()
+        if not finite or problem.log_density(self.position[None], self.context)[0] == -np.inf:
+            values = {
+                var.name: np.asarray(point[var.name]).tolist() for var in problem.space.variables
+            }
+            raise ValueError(
+                f"The chain starts at {values} (on PyMC's unconstrained scale), where the prior "
+                "density is zero. Give initvals strictly inside the priors' support."
+            )
+        self.samplers = [
+            GroupSampler(
+                pilot,
+                self.position,
+                self.context,
+                self._n_tuning,
+                self.draws,
+                self.schedule,
+                self.rng,
+            )
+            for pilot in self.pilots
+        ]
+
+    def _follow(self, point: Mapping[str, np.ndarray]) -> None:
+        """Take in the other steps' moves."""
+        for name, value in self._values.items():
+            if point[name] is not value and not np.array_equal(point[name], value):
+                raise ValueError(
+                    f"Another step method changed {name!r}, which feeds a simulator. That gives a "
+                    "wrong posterior, so assign it to one pmm step method and to no other."
+                )
+        if self.problem.context.size:
+            self.context[:] = self.problem.context.flatten(point)
+
+    def _check_separation(self) -> None:
+        """Make sure that no simulator reads another group's coordinates, as the pilot found."""
+        problem = self.problem
+        groups = [sampler.group for sampler in self.samplers]
+        rows = [
+            self.position[None],
+            *(g.complete(self.position[g.coordinates][None]) for g in groups),
+        ]
+        parameters = problem.parameters(np.concatenate(rows))
+        for row, group in enumerate(groups, start=1):
+            for likelihood in group.likelihoods:
+                params = parameters[problem.likelihoods.index(likelihood)]
+                if not all(
+                    np.allclose(param[0], param[row], rtol=1e-9, atol=0, equal_nan=True)
+                    for param in params
+                ):
+                    raise RuntimeError(
+                        f"The simulator of {likelihood.name!r} reads some parameters only in a "
+                        "rare part of the prior, which the pilot run missed. Pass those parameters "
+                        "to it as arguments of their own."
+                    )
+
+    def _watch(self, index: int, moved: int) -> None:
+        self._moves[index] += moved > 0
+        self._standing[index] = 0 if moved else self._standing[index] + 1
+        self._longest_stand[index] = max(self._longest_stand[index], self._standing[index])
+
+    def _closing_message(self) -> SamplerWarning | None:
+        """Report a stuck chain and failed simulations. PyMC logs this in the parent process."""
+        messages = [
+            f"A chain was stuck: it moved in {moves} of {self.draws} draws, and stood still for "
+            f"{stand} in a row. Do not trust these draws; {pilot.advice}."
+            for pilot, moves, stand in zip(
+                self.pilots, self._moves, self._longest_stand, strict=True
+            )
+            if self.draws >= 10 and (moves < 0.15 * self.draws or stand > max(30, 0.1 * self.draws))
+        ]
+        if failed := self.problem.n_failed - self._start_failed:
+            total = self.problem.n_simulations - self._start_count
+            messages.append(
+                f"{failed:,} of a chain's {total:,} simulations failed ({failed / total:.1%}). "
+                "They count as outcomes that do not match the data."
+            )
+        return (
+            SamplerWarning(WarningType.CONVERGENCE, "\n".join(messages), "warn")
+            if messages
+            else None
+        )
+
+    def _likelihood_statistics(self) -> dict[str, Any]:
+        statistics: dict[str, Any] = {}
+        for sampler in self.samplers:
+            walker = sampler.walker
+            for likelihood, outcome, width in zip(
+                sampler.group.likelihoods, walker.state.outcomes, walker.widths, strict=True
+            ):
+                found: dict[str, Any]
+                if isinstance(likelihood, ABCLikelihood):
+                    distances = likelihood.scores(outcome)[0]
+                    nearest = distances.argmin()
+                    found = {
+                        "abc_epsilon": width,
+                        "abc_distance": distances[nearest],
+                        "abc_summary": outcome[0, nearest].copy(),
+                        "abc_scale": likelihood.scale,
+                    }
+                else:
+                    found = {
+                        "synthetic_log_likelihood": outcome[0],
+                        "synthetic_n_sim": likelihood.n_sim,
+                    }
+                statistics |= {
+                    statistic_name(kind, likelihood, self.problem): value
+                    for kind, value in found.items()
+                }
+        return {name: value for name, value in statistics.items() if name in self._declared}
