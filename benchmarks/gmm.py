@@ -98,9 +98,7 @@ def contests(seed, size):
 
 
 def peers():
-    print(
-        "| rows, parameters, moments | against | peer | ours | speed-up | target | difference in s.e. |"
-    )
+    print("| rows, parameters, moments | against | peer | ours | speed-up | target | gap in s.e. |")
     print("|---|---|---|---|---|---|---|")
     for size, repeats, targets in [(SMALL, 5, (2, 2, 2, 2)), (LARGE, 1, (5, 15, 5, 20))]:
         figures = {}

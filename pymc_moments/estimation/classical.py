@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 import pymc as pm
 
-from pymc_moments.common import check_count
+from pymc_moments.common import check_choice, check_count
 from pymc_moments.estimation.estimate import Estimate
 from pymc_moments.estimation.families import FAMILIES, Family, Sample
 from pymc_moments.estimation.fitting import Plan, check_minimum, conclude, linearise
+from pymc_moments.estimation.inference import LocalFit
 from pymc_moments.estimation.inputs import Layout, check_finite
 from pymc_moments.estimation.laws import Law, Statistic, evaluate
 from pymc_moments.estimation.user_moments import checked_columns
@@ -28,11 +29,11 @@ def mom(
     *,
     fixed: Mapping[str, float] | None = None,
     moments: Any = None,
+    covariance: str = "auto",
 ) -> Estimate:
     """Fit a distribution to independent observations by the method of moments.
 
-    Solves mean f(y) = E f(y), in closed form where there is one. Standard errors use the sample
-    covariance of f(y).
+    Solves mean f(y) = E f(y), in closed form where there is one.
 
     Parameters
     ----------
@@ -47,6 +48,10 @@ def mom(
         ``"log"`` and functions of y; or a dict that labels those. By default the lowest moments
         that identify the parameters. With more moments than parameters, the fit is efficient GMM
         and has a J test.
+    covariance : {"auto", "model", "robust"}
+        Where standard errors take the covariance of f(y) from: the fitted distribution, or the
+        sample. The sample's is valid whatever the distribution, but too small when tails are
+        long. ``"auto"`` uses the model's unless the data clearly vary more.
 
     Returns
     -------
@@ -67,6 +72,7 @@ def mom(
     >>> pmm.mom(pm.InverseGamma, y).params.round().to_dict()
     {'alpha': 10.0, 'beta': 18.0}
     """
+    check_choice("covariance", covariance, ("auto", "model", "robust"))
     name, family = _find_family(distribution)
     fixed = _check_fixed(name, family, fixed)
     free = [parameter for parameter in family.space if parameter not in fixed]
@@ -85,6 +91,8 @@ def mom(
 
         statistics = _statistics(moments, family, sample, fixed, len(free))
         names: list[Any] = [statistic.label for statistic in statistics]
+        if len(y) <= len(names):
+            raise ValueError(f"{len(names)} moments need more than {len(y)} observations.")
         rows = evaluate(statistics, y)
         check_finite("The moments of the data", rows, names, "Choose moments defined for all data.")
         spread = np.where(rows.std(axis=0) > 0, rows.std(axis=0), 1)
@@ -97,7 +105,7 @@ def mom(
                 f"expectation for {list_names(names, absent)}. {family.advice}"
             )
 
-        plan = Plan("two_step", CovarianceRule())
+        plan = Plan("two_step", CovarianceRule(), max_iter=60)
         steps = plan.prepare(conditions, names, start)
         plan.run(steps)
         local = linearise(steps, observed=conditions.observed)
@@ -110,6 +118,14 @@ def mom(
             )
         notes, fitted = [], law(steps.theta)
         too_heavy = fitted.tail_growth(statistics) >= 0.5
+        details = {"covariance": "robust"} | ({"fixed": _show([], [], fixed)} if fixed else {})
+        if covariance != "robust" and not too_heavy.any():
+            implied = fitted.covariance(statistics, spread) / len(y)
+            if np.isfinite(implied).all():
+                parts = local.observed, local.fitted, local.jacobian, implied, local.weights
+                by_model = LocalFit.from_moments(*parts)
+                if covariance == "model" or not _vary_more(rows, by_model):
+                    local, details["covariance"] = by_model, "model"
 
     j_reason = None
     if too_heavy.any():
@@ -117,7 +133,8 @@ def mom(
         j_reason = "the moments have no finite variance"
         notes.append(
             f"The moments needed may not exist: {name}({_show(free, steps.theta, fixed)}) has "
-            f"tails too heavy to put a standard error on the sample's {list_names(names, too_heavy)}. "
+            f"tails too heavy to put a standard error on the sample's "
+            f"{list_names(names, too_heavy)}. "
             "The estimate may be far off too, as it always lands where the matched moments are "
             f"finite. {family.advice}"
         )
@@ -134,10 +151,17 @@ def mom(
         local,
         Layout(dict.fromkeys(free, 0.0)),
         title=f"Method of moments for {name}",
-        details={"fixed": _show([], [], fixed)} if fixed else None,
+        details=details,
         notes=notes,
         j_reason=j_reason,
     )
+
+
+def _vary_more(rows: np.ndarray, local: LocalFit) -> bool:
+    """Whether the rows' influences on an estimate vary clearly more than `local` expects."""
+    squares = ((rows - local.observed) @ local.sensitivity.T) ** 2 / len(rows)
+    excess = squares.mean(axis=0) - local.cov.diagonal()
+    return bool((excess > 2 * squares.std(axis=0) / np.sqrt(len(rows))).any())
 
 
 def _show(names: list[str], values: Any, fixed: Mapping[str, float] | None = None) -> str:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import Any, Self
 
 import numpy as np
@@ -160,8 +161,8 @@ class Estimate:
             initvals=initvals,
             identification=Identification(
                 rank=local.rank,
-                unidentified=tuple(names[i] for i in np.flatnonzero(local.unidentified)),
-                redundant=tuple(moment_names[i] for i in np.flatnonzero(redundant)),
+                unidentified=tuple(compress(names, local.unidentified)),
+                redundant=tuple(compress(moment_names, redundant)),
                 condition_number=local.condition_number,
             ),
             details=dict(details or {}),

@@ -88,6 +88,22 @@ def _ex_gaussian(s: Sample) -> tuple:
     return s.m - nu, sqrt(s.v - nu**2), nu
 
 
+def _ex_gaussian_law(mu: float, sigma: float, nu: float) -> Law:
+    stand_in = Law(stats.logistic, loc=mu + nu, scale=np.hypot(sigma, nu))
+    return Law(stats.exponnorm, nu / sigma, loc=mu, scale=sigma, stand_in=stand_in)
+
+
+def _wald_law(mu: float, lam: float) -> Law:
+    variance = np.log1p(mu / lam)
+    stand_in = Law(stats.lognorm, sqrt(variance), scale=mu * np.exp(-variance / 2))
+    return Law(stats.invgauss, mu / lam, scale=lam, stand_in=stand_in)
+
+
+def _skew_normal_law(mu: float, sigma: float, alpha: float) -> Law:
+    stand_in = Law(stats.norm, loc=mu, scale=sigma)
+    return Law(stats.skewnorm, alpha, loc=mu, scale=sigma, stand_in=stand_in)
+
+
 def _beta_binomial(s: Sample) -> tuple:
     p = s.m / s.n
     total = (s.n - 1) / (s.v / (s.m * (1 - p)) - 1) - 1
@@ -145,14 +161,14 @@ FAMILIES = {
     ),
     "SkewNormal": Family(
         {"mu": REAL, "sigma": POSITIVE, "alpha": REAL},
-        lambda mu, sigma, alpha: Law(stats.skewnorm, alpha, loc=mu, scale=sigma),
+        _skew_normal_law,
         _skew_normal,
         fallback=lambda s: (s.m - np.sign(s.skew) * s.sd, 1.4 * s.sd, 3 * np.sign(s.skew)),
         advice="Its skewness cannot exceed 0.995 in size.",
     ),
     "ExGaussian": Family(
         {"mu": REAL, "sigma": POSITIVE, "nu": POSITIVE},
-        lambda mu, sigma, nu: Law(stats.exponnorm, nu / sigma, loc=mu, scale=sigma),
+        _ex_gaussian_law,
         _ex_gaussian,
         fallback=lambda s: (s.m - 0.6 * s.sd, 0.8 * s.sd, 0.6 * s.sd),
         advice="Its skewness lies between 0 and 2.",
@@ -218,7 +234,7 @@ FAMILIES = {
     ),
     "Wald": Family(
         {"mu": POSITIVE, "lam": POSITIVE},
-        lambda mu, lam: Law(stats.invgauss, mu / lam, scale=lam),
+        _wald_law,
         lambda s: (s.m, s.m**3 / s.v),
         POSITIVE,
         mean="mu",

@@ -159,7 +159,9 @@ def conclude(
 ) -> Estimate:
     """Check a finished fit and label it."""
     failure, at_bound = check_minimum(steps, local)
-    if plan.rank is not None:
+    if (local.observed_sd < 1e-14 * np.abs(local.jacobian) @ np.abs(steps.theta)).all():
+        j_reason = "the model fits every row exactly"
+    elif plan.rank is not None:
         j_reason = "J is chi-squared only under the full efficient weights, not low-rank ones"
     elif not steps.is_efficient:
         j_reason = 'J is chi-squared only under efficient weights; use method="two_step"'

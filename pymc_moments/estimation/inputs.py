@@ -17,8 +17,8 @@ def as_numbers(name: str, value: Any) -> np.ndarray:
     try:
         if isinstance(value, pd.Series | pd.DataFrame):
             return value.to_numpy(dtype=float, na_value=np.nan)
-        if np.ma.isMaskedArray(value):
-            return value.astype(float).filled(np.nan)
+        if isinstance(value, np.ma.MaskedArray):
+            return np.ma.filled(value.astype(float), np.nan)
         return np.asarray(value, dtype=float)
     except (TypeError, ValueError) as error:
         raise ValueError(f"{name} must be an array of numbers: {error}") from error

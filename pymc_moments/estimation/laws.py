@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -41,35 +42,61 @@ def evaluate(statistics: Sequence[Statistic], y: np.ndarray) -> np.ndarray:
 class Law:
     """A SciPy distribution with its arguments, replaced by zero with probability 1 − psi.
 
-    SciPy's own frozen distributions take longer to make than a whole fit does.
+    SciPy's own frozen distributions take longer to make than a whole fit does. Where SciPy has to
+    search for each quantile, `stand_in` is a law with quick quantiles and tails at least as heavy.
     """
 
-    def __init__(self, kind: Any, *shapes: float, psi: float = 1.0, **placing: float) -> None:
+    def __init__(
+        self,
+        kind: Any,
+        *shapes: float,
+        psi: float = 1.0,
+        stand_in: "Law | None" = None,
+        **placing: float,
+    ) -> None:
         self.kind, self.shapes, self.psi, self.placing = kind, shapes, psi, placing
+        self.stand_in = stand_in
         self.is_discrete = hasattr(kind, "pmf")
 
     def call(self, method: str, *first: Any, **options: Any) -> Any:
         """Call a method of the distribution, without its inflated zeros."""
         return getattr(self.kind, method)(*first, *self.shapes, **self.placing, **options)
 
-    def expect(self, statistics: Sequence[Statistic], spread: np.ndarray) -> np.ndarray:
+    def expect(
+        self, statistics: Sequence[Statistic], spread: np.ndarray, accuracy: float = 1e-10
+    ) -> np.ndarray:
         """Return each statistic's expectation, not finite where there is none.
 
-        `spread` is each statistic's typical variation, which sets the accuracy of quadrature.
+        Quadrature aims for `accuracy` times `spread`, each statistic's typical variation.
         """
         is_known = np.array([statistic.order in (1, 2, 3, 4) for statistic in statistics])
-        known = [statistics[index] for index in np.flatnonzero(is_known)]
-        others = [statistics[index] for index in np.flatnonzero(~is_known)]
+        known = list(compress(statistics, is_known))
+        others = list(compress(statistics, ~is_known))
         expected = np.empty(len(statistics))
         if known:
             expected[is_known] = self._powers(known)
         if others and self.is_discrete:
             expected[~is_known] = self._sum(others)
         elif others:
-            expected[~is_known] = self._integrate(others, spread[~is_known])
+            expected[~is_known] = self._integrate(others, spread[~is_known], accuracy)
         if self.psi == 1:
             return expected
         return self.psi * expected + (1 - self.psi) * evaluate(statistics, np.zeros(1))[0]
+
+    def covariance(self, statistics: Sequence[Statistic], spread: np.ndarray) -> np.ndarray:
+        """Return the covariance matrix of the statistics, not finite if there is none."""
+        means, pairs = self.expect(statistics, spread), np.triu_indices(len(statistics))
+
+        def product(i: Any, j: Any) -> Statistic:
+            first, second = statistics[i].function, statistics[j].function
+            return Statistic("product", lambda y: (first(y) - means[i]) * (second(y) - means[j]))
+
+        matrix = np.empty((len(statistics),) * 2)
+        products = list(map(product, *pairs))
+        matrix[pairs] = matrix.T[pairs] = self.expect(
+            products, np.outer(spread, spread)[pairs], 1e-8
+        )
+        return matrix
 
     def tail_growth(self, statistics: Sequence[Statistic]) -> np.ndarray:
         """Return e, where each statistic grows as u⁻ᵉ with the tail probability u.
@@ -81,7 +108,7 @@ class Law:
         chances = np.array([0.5, 1e-8, 1e-12])
         growth = []
         for side in ("ppf", "isf"):
-            middle, near, far = evaluate(statistics, self.call(side, chances))
+            middle, near, far = evaluate(statistics, (self.stand_in or self).call(side, chances))
             growth.append(np.log(np.abs((far - middle) / (near - middle))) / math.log(1e4))
         return np.nan_to_num(growth, nan=0, posinf=0, neginf=0).max(axis=0)
 
@@ -107,19 +134,31 @@ class Law:
         chances = self.call("pmf", y)
         return chances[chances != 0] @ evaluate(statistics, y[chances != 0])
 
-    def _integrate(self, statistics: Sequence[Statistic], spread: np.ndarray) -> np.ndarray:
+    def _integrate(
+        self, statistics: Sequence[Statistic], spread: np.ndarray, accuracy: float
+    ) -> np.ndarray:
         """Integrate over quantiles, which needs no knowledge of location or scale."""
-        median = self.call("ppf", np.array([0.5]))
-        if not np.isfinite(median).all() or self.tail_growth(statistics).max() > 0.9:
+        sampler = self.stand_in or self
+        median = sampler.call("ppf", np.array([0.5]))
+        if not np.isfinite(median).all() or self.tail_growth(statistics).max() >= 1:
             return np.full(len(statistics), np.nan)
         middle = np.nan_to_num(evaluate(statistics, median)[0], posinf=0, neginf=0)
 
         def integrand(depth: np.ndarray) -> np.ndarray:
             chance = np.exp(-(depth**2)) / 2
-            sides = [evaluate(statistics, self.call(side, chance[:, 0])) for side in ("ppf", "isf")]
+            y = np.concatenate([sampler.call(side, chance[:, 0]) for side in ("ppf", "isf")])
+            values = evaluate(statistics, y) - middle
             # A far quantile rounds to the end of the support, where a statistic may be infinite.
-            sides = [np.where(np.isinf(side), 0, side - middle) for side in sides]
-            return (sides[0] + sides[1]) * 2 * depth * chance / spread
+            values[np.isinf(values)] = 0
+            if self.stand_in:
+                values *= np.exp(self.call("logpdf", y) - sampler.call("logpdf", y))[:, None]
+            return (values[: len(depth)] + values[len(depth) :]) * 2 * depth * chance / spread
 
-        result = cubature(integrand, [0.0], [9.0], atol=1e-11, rtol=1e-11, max_subdivisions=300)
-        return np.where(result.error < 1e-7, middle + spread * result.estimate, np.nan)
+        result = cubature(
+            integrand, [0.0], [9.0], atol=accuracy, rtol=accuracy, max_subdivisions=100
+        )
+        return np.where(
+            result.error < 1e4 * accuracy * (1 + np.abs(result.estimate)),
+            middle + spread * result.estimate,
+            np.nan,
+        )

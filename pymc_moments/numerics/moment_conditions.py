@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,6 +17,13 @@ from pymc_moments.numerics.moment_covariance import (
 type ArrayFunction = Callable[[np.ndarray], np.ndarray]
 
 SMALLEST_STEP = 1e-11  # relative to the parameter, below which rounding takes over
+
+
+class _Jacobian(NamedTuple):
+    theta: np.ndarray
+    mean: np.ndarray
+    matrix: np.ndarray
+    is_precise: bool
 
 
 class Conditions:
@@ -46,11 +54,15 @@ class Conditions:
         self.has_jumps = False
         self.steps = np.zeros(len(lower))
         self._last: tuple[bytes, np.ndarray, np.ndarray] | None = None
-        self._jacobian: tuple[np.ndarray, bool, np.ndarray] | None = None
+        self._jacobian: _Jacobian | None = None
 
     def mean_of(self, values: np.ndarray) -> np.ndarray:
         """Return the mean moments."""
         return column_means(values)
+
+    def change_of(self, change: np.ndarray) -> np.ndarray:
+        """Return the change in the mean moments that a change in the values makes."""
+        return self.mean_of(change)
 
     def rows_of(self, values: np.ndarray) -> np.ndarray:
         """Return the (rows, moments) matrix."""
@@ -90,19 +102,29 @@ class Conditions:
 
     def jacobian(self, theta: np.ndarray, precise: bool = False) -> np.ndarray:
         """Differentiate the mean moments: forwards, or centrally if `precise`."""
-        if self._jacobian is not None:
-            where, was_precise, matrix = self._jacobian
-            # Within a few steps of where it was taken, a forward difference is as good as new.
-            reach = 0 if was_precise or self.resolution > 1e-6 else 10 * self.steps
-            if self.is_linear or (was_precise >= precise and (abs(theta - where) <= reach).all()):
-                return matrix
+        known = self._jacobian
+        if known and (
+            self.is_linear or (known.is_precise >= precise and self._is_near(known, theta))
+        ):
+            return known.matrix
         if self.derivative is not None:
             matrix, precise = self.derivative(theta), True
         else:
             matrix = self._differences(theta, precise)
             precise |= self.has_jumps
-        self._jacobian = (theta, precise, matrix)
+        self._jacobian = _Jacobian(theta, self.at(theta)[1], matrix, precise)
         return matrix
+
+    def _is_near(self, known: _Jacobian, theta: np.ndarray) -> bool:
+        """Within a few steps of where it was taken, a forward difference is as good as new."""
+        distance = np.abs(theta - known.theta)
+        if known.is_precise or self.resolution > 1e-6 or not distance.any():
+            return not distance.any()
+        if (distance > 10 * self.steps).any():
+            return False
+        # On a plateau the steps are long, so check that the moments have hardly moved either.
+        moved = np.abs(self.at(theta)[1] - known.mean)
+        return bool((moved <= 10 * np.abs(known.matrix) @ self.steps).all())
 
     def treat_as_jumpy(self) -> None:
         """Take differences over many jumps from now on, as for the moments of a quantile."""
@@ -131,18 +153,23 @@ class Conditions:
         spread = self.spread_of(values)
         if self._jacobian is not None:
             # A moment that fits perfectly still carries the rounding error of its terms.
-            spread = np.maximum(spread, 1e-5 * np.abs(self._jacobian[2]) @ np.abs(theta))
+            spread = np.maximum(spread, 1e-5 * np.abs(self._jacobian.matrix) @ np.abs(theta))
         per_spread, had_jumps = reciprocal(spread), self.has_jumps
         slopes, is_sound = self._reuse_steps(theta, mean, per_spread)
-        for index in np.flatnonzero(~is_sound):
+        for index in np.flatnonzero(~is_sound).tolist():
             slopes[index] = self._find_step(theta, index, mean, per_spread)
             if self.has_jumps != had_jumps:
                 return self._differences(theta, precise)
-        # A step that rounding keeps from shrinking is too long for a forward difference.
-        is_long = self.steps < 2 * SMALLEST_STEP * np.abs(theta)
-        for index in np.flatnonzero(slopes.any(axis=1) & (is_long | precise | self.has_jumps)):
-            widen = 1 if is_long[index] else max(1, min(100, 1e-2 / self.resolution))
-            central = self._central(theta, index, widen * self.steps[index])
+        # Where rounding keeps a step from shrinking, forward differences are not to be trusted.
+        is_long = slopes.any(axis=1) & (self.steps < 2 * SMALLEST_STEP * np.abs(theta))
+        precise |= bool(is_long.any())
+        for index in np.flatnonzero(slopes.any(axis=1) & (precise | self.has_jumps)).tolist():
+            step, is_fine = self.steps[index], self.resolution <= 1e-6
+            central = self._extrapolated(theta, index, per_spread) if precise and is_fine else None
+            if central is None:
+                central = self._central(
+                    theta, index, 100 * step if is_fine and not is_long[index] else step
+                )
             if np.isfinite(central).all():
                 slopes[index] = central
         return slopes.T
@@ -162,13 +189,23 @@ class Conditions:
         return changes * reciprocal(steps)[:, None], (sizes < self.slack) & (sizes * self.slack > 1)
 
     def _central(self, theta: np.ndarray, index: int, length: float) -> np.ndarray:
-        step = np.zeros(len(theta))
-        step[index] = length
-        ahead, behind = theta + step, theta - step
-        if (ahead >= self.upper)[index] or (behind <= self.lower)[index]:
+        ahead, behind = theta.copy(), theta.copy()
+        ahead[index] += length
+        behind[index] -= length
+        if ahead[index] >= self.upper[index] or behind[index] <= self.lower[index]:
             return np.array(np.nan)
-        change = self.mean_of(self.function(ahead)) - self.mean_of(self.function(behind))
-        return change / (ahead - behind)[index]
+        return (
+            self.change_of(self.function(ahead) - self.function(behind)) / (ahead - behind)[index]
+        )
+
+    def _extrapolated(
+        self, theta: np.ndarray, index: int, per_spread: np.ndarray
+    ) -> np.ndarray | None:
+        """Cancel the error of two long central differences, which suffer little from rounding."""
+        near, far = (self._central(theta, index, k * self.steps[index]) for k in (1e4, 2e4))
+        if np.abs((near - far) * per_spread).max() < 1e-4 * np.abs(near * per_spread).max():
+            return near + (near - far) / 3
+        return None
 
     def _find_step(
         self, theta: np.ndarray, index: int, mean: np.ndarray, per_spread: np.ndarray
@@ -212,7 +249,7 @@ class Conditions:
         """Look for a discontinuity, by halving a segment around the cell that bends most."""
         ends = [self.function(point) for point in (first, second)]
         per_spread = reciprocal(np.maximum(*map(column_rms, ends)))
-        for _ in range(20):
+        for _ in range(45):
             centre = (first + second) / 2
             middle = self.function(centre)
             bend = ends[0] + ends[1]
@@ -288,6 +325,10 @@ class Separable(Conditions):
     def mean_of(self, values: np.ndarray) -> np.ndarray:
         """Return observed less expected."""
         return self.observed - values
+
+    def change_of(self, change: np.ndarray) -> np.ndarray:
+        """Return the change in observed less expected."""
+        return -change
 
     def rows_of(self, values: np.ndarray) -> np.ndarray:
         """Return the statistics less their expectations."""

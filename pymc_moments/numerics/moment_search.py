@@ -128,7 +128,7 @@ class UpdatedObjective:
         variance = conditions.variance_along(weights.pull_back(residuals), self.rule)
         here, slopes = variance(conditions.at(theta)[0]), np.zeros(len(theta))
         lengths = column_lengths(jacobian)
-        for index in np.flatnonzero(lengths):
+        for index in np.flatnonzero(lengths).tolist():
             step = conditions.resolution * np.sqrt(conditions.n_rows) / lengths[index]
             point = conditions.shifted(theta, index, max(step, SMALLEST_STEP * abs(theta[index])))
             slopes[index] = (variance(conditions.function(point)) - here) / (point - theta)[index]

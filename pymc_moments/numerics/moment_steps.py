@@ -59,8 +59,9 @@ class Steps:
         self.keep = np.ones(len(self.names), dtype=bool)
         self.is_efficient, self.exhausted, self.updated = False, False, None
         is_small = self.rank is None and len(self.names) < conditions.n_rows
+        is_rough = first is None and not (isinstance(conditions, Instrumented) and is_small)
         if first is None:
-            first = "2sls" if isinstance(conditions, Instrumented) and is_small else "diagonal"
+            first = "diagonal" if is_rough else "2sls"
 
         if isinstance(conditions, Instrumented) and is_small:
             n_equations = len(self.names) // len(conditions.gram)
@@ -79,7 +80,10 @@ class Steps:
         if method == "iterated":
             self.exhausted |= not self._iterate(self._efficient_weights, TOLERANCE, self.max_iter)
         else:
-            self._minimise(self._efficient_weights(), TOLERANCE, calibrated=True)
+            # Diagonal weights can fit badly when moments are highly correlated, and S estimated at
+            # a bad fit is too large. So after that default, a long move earns another round.
+            long_move = 3 * np.sqrt(len(self.theta))
+            self._iterate(self._efficient_weights, TOLERANCE, 5 if is_rough else 1, long_move)
         if method == "cue":
             self._efficient_weights()  # names the cause if S has no inverse here
             self.updated = UpdatedObjective(conditions, self.rule, self.keep)
@@ -128,13 +132,15 @@ class Steps:
         )
         self.exhausted |= exhausted
 
-    def _iterate(self, reweigh: Callable[[], Weights], tolerance: float, rounds: int) -> bool:
-        """Reweigh and refit until the estimate stays put. Return whether it did."""
+    def _iterate(
+        self, reweigh: Callable[[], Weights], tolerance: float, rounds: int, settled: float = 0
+    ) -> bool:
+        """Reweigh and refit until the estimate stays put, or within `settled`. Say if it did."""
         for _ in range(rounds):
             before = self.theta
             self._minimise(reweigh(), tolerance, calibrated=True)
             move = self.weights.whiten(self.conditions.jacobian(self.theta) @ (self.theta - before))
-            if np.linalg.norm(move) <= self._tolerance(tolerance):
+            if np.linalg.norm(move) <= max(self._tolerance(tolerance), settled):
                 return True
             if self.exhausted:
                 break
@@ -171,6 +177,7 @@ class Steps:
             return LowRankWeights.from_diagonal(self.keep * conditions.n_rows / spread**2)
 
         self._minimise(reweigh(), 1.0, calibrated=True)
+        self.exhausted = False  # that pass only had to come near
         # Weights that never settle are still valid weights, so that is no failure.
         self._iterate(reweigh, TOLERANCE if is_final else 1e-4, min(self.max_iter, 30))
         if is_final:

@@ -15,7 +15,7 @@ def inverse_gamma(rng):
 
 
 def light_inverse_gamma(rng):
-    return pmm.mom(pm.InverseGamma, 3 / rng.gamma(20, size=5000)), [20, 3]
+    return pmm.mom(pm.InverseGamma, 3 / rng.gamma(8, size=2000)), [8, 3]
 
 
 def negative_binomial(rng):

@@ -97,7 +97,7 @@ def test_each_form_of_jacobian(method):
     "spoil", [lambda G: -G, lambda G: G * 400, lambda G: G * [1, 1.1], lambda G: G.T]
 )
 def test_a_wrong_jacobian_is_refused(spoil):
-    with pytest.raises(ValueError, match="jacobian (disagrees|must return)"):
+    with pytest.raises(ValueError, match=r"jacobian (disagrees|must return)"):
         pmm.gmm(residuals, [0, 0], instruments=Z, jacobian=lambda b: spoil(residual_slopes(b)))
 
 
@@ -309,3 +309,37 @@ def test_low_rank_weights_need_no_full_matrix():
 def test_bad_input(change, message):
     with pytest.raises(ValueError, match=message):
         pmm.linear_gmm(**{"y": y, "X": X, "Z": Z} | change)
+
+
+@pytest.mark.parametrize("is_split", [True, False])
+def test_nearly_collinear_parameters(is_split):
+    rng = np.random.default_rng(11)
+    year = rng.integers(1990, 2020, 1000)
+    trend = np.c_[np.ones(1000), year, year**2]
+    tools = np.c_[trend, rng.normal(size=1000)]
+    response = 0.01 * (year - 2000) ** 2 + rng.normal(size=1000)
+    if is_split:
+        fit = pmm.gmm(lambda b: response - trend @ b, np.zeros(3), instruments=tools)
+    else:
+        fit = pmm.gmm(lambda b: tools * (response - trend @ b)[:, None], np.zeros(3))
+    assert_same_fit(
+        fit, pmm.linear_gmm(response, trend, tools), tolerance=1e-3 if is_split else 2e-2
+    )
+
+
+@pytest.mark.filterwarnings("ignore::pymc_moments.MomentsWarning")
+def test_a_start_on_a_plateau_gives_the_answer_or_says_that_it_failed():
+    x = np.abs(X[:, 1])
+    outcome = np.random.default_rng(12).logistic(size=400) < x - 2
+    tools = np.c_[np.ones(400), x, x**2]
+
+    def fit(start):
+        return pmm.gmm(
+            lambda b: outcome - stats.logistic.cdf(b[0] + b[1] * x), start, instruments=tools
+        )
+
+    fits = [fit([level, slope]) for level in (-20, 5, 20, 50) for slope in (0, 5, 50)]
+    claimed = [fit for fit in fits if fit.converged and fit.identification.identified]
+    assert claimed
+    for far in claimed:
+        assert_same_fit(far, fit([0, 0]))

@@ -64,6 +64,13 @@ def test_every_family_recovers_its_parameters(name):
     assert_recovers(fit, truth)
     assert list(fit.initvals) == [parameter for parameter in truth if parameter != "n"]
     assert (fit.moments["gap"].abs() < 1e-6 * fit.moments["std_error"]).all()
+    by_model = pmm.mom(distribution, y, fixed=trials, moments=BOUNDED.get(name), covariance="model")
+    by_sample = pmm.mom(
+        distribution, y, fixed=trials, moments=BOUNDED.get(name), covariance="robust"
+    )
+    assert by_model.details["covariance"] == "model"
+    # The sample's eighth moment is the noisiest that enters.
+    np.testing.assert_allclose(by_model.std_errors, by_sample.std_errors, rtol=0.3)
     if len(fit.params) > 1 and name not in BOUNDED:
         for parameter in fit.params.index:
             held = pmm.mom(distribution, y, fixed=trials | {parameter: truth[parameter]})
@@ -75,11 +82,26 @@ def test_inverse_gamma_by_the_delta_method():
     m1, m2 = y.mean(), np.mean(y**2)
     variance = m2 - m1**2
     slopes = np.array([[2 * m1 * m2, -(m1**2)], [m2 * (m2 + m1**2), -(m1**3)]]) / variance**2
-    fit = pmm.mom(pm.InverseGamma, y)
+    fit = pmm.mom(pm.InverseGamma, y, covariance="robust")
     np.testing.assert_allclose(fit.params, [(2 * m2 - m1**2) / variance, m1 * m2 / variance])
     expected = slopes @ np.cov(y, y**2, bias=True) @ slopes.T / len(y)
     np.testing.assert_allclose(fit.cov, expected, rtol=1e-4)
-    assert_same_fit(pmm.mom(pm.InverseGamma, y, moments=[1, 2]), fit)
+    assert_same_fit(pmm.mom(pm.InverseGamma, y, moments=[1, 2], covariance="robust"), fit)
+    alpha, beta = fit.params
+    m3 = m2 * beta / (alpha - 3)
+    m4 = m3 * beta / (alpha - 4)
+    implied = np.array([[variance, m3 - m1 * m2], [m3 - m1 * m2, m4 - m2**2]])
+    expected = slopes @ implied @ slopes.T / len(y)
+    np.testing.assert_allclose(pmm.mom(pm.InverseGamma, y).cov, expected, rtol=1e-4)
+
+
+def test_errors_follow_data_that_vary_more_than_the_model():
+    y = draw("NegativeBinomial", 300)
+    fit = pmm.mom(pm.Poisson, y)
+    assert fit.details["covariance"] == "robust"
+    assert fit.std_errors["mu"] == pytest.approx(np.sqrt(y.var() / 300))
+    trusting = pmm.mom(pm.Poisson, y, covariance="model")
+    assert trusting.std_errors["mu"] == pytest.approx(np.sqrt(y.mean() / 300))
 
 
 @pytest.mark.parametrize("alpha", [0.7, 1.5, 3])
