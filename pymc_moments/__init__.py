@@ -13,6 +13,9 @@ from pymc_moments.model.convert import from_simulator
 from pymc_moments.model.distributions import ABC, SyntheticLikelihood
 from pymc_moments.model.moment_likelihood import MomentLikelihood
 from pymc_moments.population.evaluation import log_likelihood
+from pymc_moments.population.evidence import compare_abc
+from pymc_moments.population.sampling import sample_abc
+from pymc_moments.population.table import ReferenceTable, reference_table
 from pymc_moments.simulation.functions import SimulationError
 from pymc_moments.simulation.marks import batched
 from pymc_moments.steps.methods import ABCMetropolis, SyntheticMetropolis
@@ -23,17 +26,21 @@ __all__ = [
     "Estimate",
     "MomentLikelihood",
     "MomentsWarning",
+    "ReferenceTable",
     "SimulationError",
     "SyntheticLikelihood",
     "SyntheticMetropolis",
     "batched",
     "cochleagram",
+    "compare_abc",
     "from_simulator",
     "gmm",
     "image_statistics",
     "linear_gmm",
     "log_likelihood",
     "mom",
+    "reference_table",
+    "sample_abc",
     "sound_statistics",
     "summaries",
 ]

@@ -76,8 +76,8 @@ class SyntheticSettings:
         return SyntheticEstimator(name, simulation, self)
 
 
-class ABCLikelihood:
-    """The mean kernel value of `n_sim` simulations.
+class Discrepancy:
+    """How far simulated statistics are from the observed ones, and what a kernel makes of that.
 
     Attributes
     ----------
@@ -89,13 +89,12 @@ class ABCLikelihood:
         Whether simulations may still change the scale.
     """
 
-    def __init__(self, name: str, simulation: Simulation, settings: ABCSettings) -> None:
-        self.name = name
-        self.simulation = simulation
-        self.settings = settings
-        self.n_sim = int(settings.n_sim)
+    def __init__(
+        self, name: str, names: tuple[str, ...], observed: np.ndarray, settings: ABCSettings
+    ) -> None:
+        self.name, self.names, self.observed, self.settings = name, names, observed, settings
         self.width = None if is_auto(settings.epsilon) else float(settings.epsilon)
-        self.scale = np.ones(len(simulation.names))
+        self.scale = np.ones(len(names))
         self._rotation: np.ndarray | None = None
         self._whitens = settings.distance == "mahalanobis"
         if settings.scale is None:
@@ -113,14 +112,10 @@ class ABCLikelihood:
         """Whether no setting awaits a pilot run."""
         return self.width is not None and not self.learns_scale
 
-    def outcomes(self, statistics: np.ndarray) -> np.ndarray:
-        """Keep the (rows, n_sim, statistics) array whole, since scales may change."""
-        return statistics
-
     def scores(self, outcomes: np.ndarray) -> np.ndarray:
         """Return the (rows, n_sim) distances. A failed simulation is infinitely far."""
         statistics = outcomes.reshape(-1, outcomes.shape[-1])
-        observed, distance = self.simulation.observed, self.settings.distance
+        observed, distance = self.observed, self.settings.distance
         with np.errstate(all="ignore"):
             if callable(distance):
                 distances = _user_distances(
@@ -138,19 +133,19 @@ class ABCLikelihood:
         """Return the log-likelihood estimates at an epsilon."""
         return log_mean_kernel(self.settings.kernel, scores, width)
 
-    def learn_scale(self, outcomes: np.ndarray) -> bool:
+    def learn_scale(self, outcomes: np.ndarray, points: np.ndarray | None = None) -> bool:
         """Fit the scale to simulations, and tell whether enough of them had succeeded."""
         statistics = outcomes.reshape(-1, outcomes.shape[-1])
         statistics = statistics[~np.isnan(statistics[:, 0])]
         if len(statistics) < 10 + 2 * statistics.shape[1] * self._whitens:
             return False
-        self.scale = robust_scale(statistics, self.simulation.observed)
+        self.scale = robust_scale(statistics, self.observed)
         if self._whitens:
             self._rotation = decorrelation(trimmed_covariance(statistics / self.scale))
         return True
 
     def _set_scale(self, scale: Any) -> None:
-        names = self.simulation.names
+        names = self.names
         if isinstance(scale, pd.Series) and scale.index.inferred_type == "string":
             scale = scale.to_dict()
         if isinstance(scale, Mapping):
@@ -175,6 +170,19 @@ class ABCLikelihood:
         if not (np.isfinite(values) & (values > 0)).all():
             raise ValueError(f"scale must be positive and finite, got {scale!r}.")
         self.scale = self.scale * values.ravel()
+
+
+class ABCLikelihood(Discrepancy):
+    """The mean kernel value of `n_sim` simulations."""
+
+    def __init__(self, name: str, simulation: Simulation, settings: ABCSettings) -> None:
+        super().__init__(name, simulation.names, simulation.observed, settings)
+        self.simulation = simulation
+        self.n_sim = int(settings.n_sim)
+
+    def outcomes(self, statistics: np.ndarray) -> np.ndarray:
+        """Keep the (rows, n_sim, statistics) array whole, since scales may change."""
+        return statistics
 
 
 def _user_distances(

@@ -1,7 +1,5 @@
 """Drawing many values from a model's prior at once."""
 
-from collections.abc import Sequence
-
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
@@ -16,22 +14,15 @@ from pymc_moments.model.space import Space
 
 
 class PriorSampler:
-    """Forward draws of the variables in some spaces, as one row of coordinates a draw.
+    """Forward draws of the variables in a space, as one row of coordinates a draw.
 
     Forward draws know nothing of potentials or of ordinary likelihoods. Those that break a
     transform's constraint, such as an ordering, have NaN coordinates.
     """
 
-    def __init__(self, model: pm.Model, spaces: Sequence[Space]) -> None:
-        self._discrete = np.concatenate([space.discrete for space in spaces])
-        rvs = [model.values_to_rvs[var] for space in spaces for var in space.variables]
-        values = [
-            transform.forward(rv, *rv.owner.inputs)
-            if (transform := model.rvs_to_transforms[rv])
-            else rv
-            for rv in rvs
-        ]
-        row = pt.concatenate([value.ravel().astype("float64") for value in values])
+    def __init__(self, model: pm.Model, space: Space) -> None:
+        self._space = space
+        row = space.forward(model)
         size = pt.lscalar("size")
         batches = _batched_variables(model, row, size)
         self._loops = batches is None
@@ -53,8 +44,7 @@ class PriorSampler:
             rows = np.array(
                 [self._function() for _ in range(size)] if self._loops else self._function(size)
             )
-        rows[:, self._discrete] += rng.uniform(-0.5, 0.5, (size, self._discrete.sum()))
-        return rows
+        return self._space.dequantise(rows, rng)
 
 
 def _batched_variables(

@@ -1,6 +1,6 @@
 """The one place that reads a PyMC model into functions of arrays."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -97,7 +97,9 @@ class Problem:
     @cached_property
     def prior(self) -> PriorSampler:
         """Forward draws of the sampled variables, followed by the context."""
-        return PriorSampler(self.model, [self.space, self.context])
+        return PriorSampler(
+            self.model, Space(self.space.variables + self.context.variables, self.initial_point)
+        )
 
     def log_density(self, points: np.ndarray, context: np.ndarray | None = None) -> np.ndarray:
         """Sum the priors, Jacobians, potentials and ordinary likelihoods for each row.
@@ -107,6 +109,42 @@ class Problem:
         context = np.empty(0) if context is None else context
         chunks = _chunks(points, self._row_size)
         return np.concatenate([self._log_density(chunk, context) for chunk in chunks])
+
+    def log_beyond_prior(self, points: np.ndarray) -> np.ndarray:
+        """Sum the terms that forward draws know nothing of: potentials and ordinary likelihoods."""
+        if self._log_beyond_prior is None:
+            return np.zeros(len(points))
+        chunks = _chunks(points, self._row_size)
+        return np.concatenate([self._log_beyond_prior(chunk, np.empty(0)) for chunk in chunks])
+
+    def values(self, points: np.ndarray, deterministics: bool = True) -> dict[str, np.ndarray]:
+        """Return the model's variables on their natural scale. All must be in the space."""
+        model = self.model
+        variables = model.free_RVs + (model.deterministics if deterministics else [])
+        rows = pt.dmatrix("points")
+        outputs = vectorize_graph(model.replace_rvs_by_values(variables), self.space.symbolic(rows))
+        # A Deterministic of the data alone has no batch axis yet.
+        return {
+            var.name: value
+            if value.ndim > var.ndim
+            else np.repeat(value[None], len(points), axis=0)
+            for var, value in zip(variables, graph.evaluate(outputs, {rows: points}), strict=True)
+        }
+
+    def points(self, values: Mapping[str, Any], rng: np.random.Generator) -> np.ndarray:
+        """Do the reverse of `values`. Rows outside a transform's range are not finite."""
+        rvs = [self.model.values_to_rvs[var] for var in self.space.variables]
+        if missing := [rv.name for rv in rvs if rv.name not in values]:
+            raise ValueError(f"Values are given for {list(values)}, but {missing} need them too.")
+        batches = {rv: pt.tensor(dtype=rv.dtype, shape=(None,) * (rv.ndim + 1)) for rv in rvs}
+        given = {
+            batch: values[rv.name] if rv.dtype.startswith("float") else np.round(values[rv.name])
+            for rv, batch in batches.items()
+        }
+        row = self.space.forward(self.model)
+        with np.errstate(all="ignore"):
+            (points,) = graph.evaluate([vectorize_graph(row, batches)], given)
+        return self.space.dequantise(points, rng)
 
     def parameters(self, points: np.ndarray) -> list[list[np.ndarray]]:
         """Return each likelihood's simulator arguments, with one row for each point."""
@@ -163,6 +201,14 @@ class Problem:
 
     @cached_property
     def _log_density(self) -> Any:
+        return self._compile_sum(list(self._terms))
+
+    @cached_property
+    def _log_beyond_prior(self) -> Any:
+        others = [rv for rv in self._terms if rv not in self.model.free_RVs]
+        return self._compile_sum(others) if others else None
+
+    def _compile_sum(self, summed: Sequence[Variable]) -> Any:
         model = self.model
         # A failed check must rule out its own row only, so it becomes a switch before batching.
         to_switch = in2out(local_check_parameter_to_ninf_switch)
@@ -184,7 +230,7 @@ class Problem:
                 safe = pt.switch(prior > -np.inf, var, start).astype(var.dtype)
                 rest = graph_replace(list(terms.values()), {var: safe}, strict=False)
                 terms = dict(zip(terms, rest, strict=True)) | {rv: prior}
-        total = pt.add(0.0, *terms.values()).astype("float64")
+        total = pt.add(0.0, *(terms[rv] for rv in summed)).astype("float64")
         total = pt.switch(inside & (total < np.inf), total, -np.inf)
         points, context = pt.dmatrix("points"), pt.dvector("context")
         values = self.space.symbolic(points) | self.context.symbolic(context)

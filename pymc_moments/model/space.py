@@ -5,6 +5,7 @@ from itertools import accumulate, pairwise
 from math import prod
 
 import numpy as np
+import pymc as pm
 import pytensor.tensor as pt
 from pytensor.graph import Variable
 
@@ -46,6 +47,20 @@ class Space:
             var.name: values[..., part].reshape(vectors.shape[:-1] + shape).astype(var.dtype)
             for var, part, shape in zip(self.variables, self.slices, self.shapes, strict=True)
         }
+
+    def dequantise(self, vectors: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """Spread whole numbers over the intervals that stand for them."""
+        spread = np.array(vectors)
+        spread[:, self.discrete] += rng.uniform(-0.5, 0.5, (len(spread), self.discrete.sum()))
+        return spread
+
+    def forward(self, model: pm.Model) -> Variable:
+        """Return the vector as a function of the model's random variables."""
+        parts = [pt.zeros(0)]
+        for rv in (model.values_to_rvs[var] for var in self.variables):
+            transform = model.rvs_to_transforms[rv]
+            parts.append((transform.forward(rv, *rv.owner.inputs) if transform else rv).ravel())
+        return pt.concatenate([part.astype("float64") for part in parts])
 
     def symbolic(self, vectors: Variable) -> dict[Variable, Variable]:
         """Do what `unflatten` does, in a graph."""

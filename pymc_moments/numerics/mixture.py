@@ -49,9 +49,13 @@ class StudentMixture:
         if len(points) > rows:
             starts = range(0, len(points), rows)
             return np.concatenate([self.log_density(points[i : i + rows]) for i in starts])
+        return _log_sum_rows(self.log_components(points))
+
+    def log_components(self, points: np.ndarray) -> np.ndarray:
+        """Return each component's log share of the density, as (components, rows)."""
         dofs, d = self.dofs[:, None], self.means.shape[1]
         radii = _squared_radii(points, self.means, self._inverse_factors)
-        return _log_sum_rows(self._log_constants[:, None] - (dofs + d) / 2 * np.log1p(radii / dofs))
+        return self._log_constants[:, None] - (dofs + d) / 2 * np.log1p(radii / dofs)
 
     def widened(self, factor: float, dof: float | None = None) -> "StudentMixture":
         """Multiply every component's scale by `factor`, and optionally change its tails."""

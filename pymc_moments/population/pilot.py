@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pymc_moments.common import check_count, warn
+from pymc_moments.model.likelihoods import SyntheticEstimator
 from pymc_moments.model.problem import Problem
 from pymc_moments.numerics.mixture import StudentMixture, blend
 from pymc_moments.numerics.weights import effective_size
@@ -57,7 +58,7 @@ def run_pilots(problem: Problem, seed: int, budget: int | None) -> list[Pilot]:
 
 
 def _run_pilot(group: Group, rng: np.random.Generator, budget: int | None) -> Pilot:
-    has_synthetic = any(hasattr(likelihood, "fewest") for likelihood in group.likelihoods)
+    has_synthetic = any(isinstance(lik, SyntheticEstimator) for lik in group.likelihoods)
     annealer = Annealer(group, rng, budget or (SYNTHETIC_BUDGET if has_synthetic else ABC_BUDGET))
     stages = [group.broad, *(annealer.bulk for _ in annealer.run())]
     efficiency = annealer.efficiency * _share_left_at_final_widths(annealer)
@@ -80,10 +81,7 @@ def _run_pilot(group: Group, rng: np.random.Generator, budget: int | None) -> Pi
             )
     stages = stages[:: -(-len(stages) // 6)]
     ladder = blend([*stages, annealer.bulk], [1] * len(stages) + [len(stages)])
-    widths = [
-        max(far, lik.width or 0.0)
-        for far, lik in zip(annealer.farthest, group.likelihoods, strict=True)
-    ]
+    widths = [max(annealer.typical.get(i, 0.0), width) for i, width in enumerate(annealer.widths)]
     return Pilot(group, annealer.bulk, ladder, efficiency, widths, " or ".join(advice))
 
 

@@ -1,0 +1,68 @@
+"""Lowering epsilon, or a temperature, as far as a set of particles can bear."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from pymc_moments.model.likelihoods import Discrepancy, SyntheticEstimator
+
+type Scored = Discrepancy | SyntheticEstimator
+
+
+def lowest_hit_rate(n_statistics: int) -> float:
+    """Return the share of hits at which an automatic epsilon stops falling.
+
+    With one statistic, 3% leaves an error far below the Monte Carlo error. With more, the same
+    error needs a lower rate, and cost sets the limit.
+    """
+    return max(0.007, 0.03 / n_statistics**1.3)
+
+
+def first_true(holds: Callable[[int], bool], count: int) -> int:
+    """Return the first index at which a condition holds, by bisection, or else the last."""
+    return min(bisect_left(range(count), True, key=holds), count - 1)
+
+
+def narrow(
+    likelihoods: Sequence[Scored],
+    scores: Sequence[np.ndarray],
+    widths: Sequence[float],
+    size_at: Callable[[list[float]], float],
+    size: float,
+) -> list[float]:
+    """Return the smallest widths at which `size_at` still gives `size`.
+
+    The likelihoods share the surplus equally, and none goes below its own final width.
+    """
+    widths = list(widths)
+    surplus = size_at(widths) / size
+    open_ = [index for index, lik in enumerate(likelihoods) if widths[index] != lik.width]
+    for turn, index in enumerate(open_ if surplus > 1 else (), start=1):
+        needed = size * surplus ** (1 - turn / len(open_)) * (1 - 1e-9)
+
+        def bears(width: float, index: int = index, needed: float = needed) -> bool:
+            return size_at([*widths[:index], width, *widths[index + 1 :]]) >= needed
+
+        widths[index] = _narrowest(likelihoods[index], scores[index], widths[index], bears)
+    return widths
+
+
+def _narrowest(
+    likelihood: Scored, scores: np.ndarray, width: float, bears: Callable[[float], bool]
+) -> float:
+    finite = scores[np.isfinite(scores)]
+    hard = isinstance(likelihood, Discrepancy) and likelihood.settings.kernel == "uniform"
+    lowest = likelihood.width
+    if lowest is None:
+        lowest = 0.0 if hard else finite[finite > 0].min(initial=np.abs(finite).max() or 1.0) / 10
+    if bears(lowest):
+        return float(lowest)
+    if hard:
+        levels = np.unique(finite[(finite >= lowest) & (finite <= width)])
+    else:
+        reach = finite.max() if isinstance(likelihood, Discrepancy) else np.ptp(finite)
+        levels = np.geomspace(lowest, max(min(width, 100 * reach), lowest), 4096)
+    return (
+        float(levels[first_true(lambda i: bears(levels[i]), len(levels))]) if len(levels) else width
+    )
