@@ -9,7 +9,7 @@ import pytensor
 import pytensor.tensor as pt
 from pymc.distributions import simulator as pymc_simulator
 from pymc.model.fgraph import ModelObservedRV, fgraph_from_model, model_from_fgraph
-from pytensor.graph import Variable, vectorize_graph
+from pytensor.graph import FunctionGraph, Variable, vectorize_graph
 
 from pymc_moments.model.definition import Definition, as_array
 from pymc_moments.model.distributions import build_variable, parameter_names
@@ -52,6 +52,21 @@ def from_simulator(model: pm.Model | None = None) -> pm.Model:
             f"pm.Simulator {latent} is not fully observed. Give it complete data, or rewrite it "
             "with pmm.ABC and a summary that skips missing cells."
         )
+
+    def convert(graph: FunctionGraph) -> None:
+        for node in graph.toposort():
+            if isinstance(node.op, ModelObservedRV) and _is_simulator(node.inputs[0]):
+                old, value = node.inputs[:2]
+                original = model[node.outputs[0].name or node.op.name]
+                definition = _definition(original, evaluate([model.rvs_to_values[original]])[0])
+                new = build_variable(definition, value.shape, old.owner.op.dist_params(old.owner))
+                graph.replace(node.outputs[0], node.op(new, *node.inputs[1:]), import_missing=True)
+
+    return edited_copy(model, convert)
+
+
+def edited_copy(model: pm.Model, edit: Callable[[FunctionGraph], None]) -> pm.Model:
+    """Copy a model, letting `edit` change its graph on the way."""
     # PyMC cannot copy a model that has initial values, so they travel separately.
     initvals = model.rvs_to_initial_values.copy()
     try:
@@ -59,13 +74,7 @@ def from_simulator(model: pm.Model | None = None) -> pm.Model:
         graph, _ = fgraph_from_model(model)
     finally:
         model.rvs_to_initial_values.update(initvals)
-    for node in graph.toposort():
-        if isinstance(node.op, ModelObservedRV) and _is_simulator(node.inputs[0]):
-            old, value = node.inputs[:2]
-            original = model[node.outputs[0].name or node.op.name]
-            definition = _definition(original, evaluate([model.rvs_to_values[original]])[0])
-            new = build_variable(definition, value.shape, old.owner.op.dist_params(old.owner))
-            graph.replace(node.outputs[0], node.op(new, *node.inputs[1:]), import_missing=True)
+    edit(graph)
     converted = model_from_fgraph(graph, mutate_fgraph=True)
     for rv, initval in initvals.items():
         converted.set_initval(converted[rv.name], initval)
