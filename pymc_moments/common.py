@@ -1,5 +1,6 @@
 """What every entry point shares: seeds, argument checks, warnings and the progress bar."""
 
+import logging
 import numbers
 import warnings
 from collections.abc import Collection
@@ -10,6 +11,9 @@ import numpy as np
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 type RandomSeed = int | np.random.Generator | np.random.SeedSequence | None
+
+# A child of PyMC's logger, so that it is shown and silenced along with PyMC's own messages.
+logger = logging.getLogger("pymc.moments")
 
 
 class MomentsWarning(UserWarning):

@@ -7,7 +7,10 @@ from math import prod
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
+from pymc.util import get_untransformed_name, is_transformed_name
 from pytensor.graph import Variable
+
+from pymc_moments.simulation.layout import element_names
 
 
 class Space:
@@ -32,6 +35,15 @@ class Space:
         self.size = sum(sizes)
         self._whole = [not var.dtype.startswith("float") for var in variables]
         self.discrete = np.repeat(np.array(self._whole, dtype=bool), sizes)
+
+    @property
+    def names(self) -> list[str]:
+        """A label for each coordinate."""
+        stems = (var.name for var in self.variables)
+        stems = (get_untransformed_name(s) if is_transformed_name(s) else s for s in stems)
+        return [
+            name for pair in zip(stems, self.shapes, strict=True) for name in element_names(*pair)
+        ]
 
     def flatten(self, point: Mapping[str, np.ndarray]) -> np.ndarray:
         """Copy the values of a PyMC point into a vector."""

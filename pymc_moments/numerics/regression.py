@@ -114,3 +114,13 @@ def adjust_by_mode(
             weights = normalise(log_weights[rows])
             adjusted[rows] = regression_adjust(points[rows], gaps[rows], weights, ridge or thin)
     return adjusted
+
+
+def widening(
+    points: np.ndarray, gaps: np.ndarray, log_weights: np.ndarray, rng: np.random.Generator
+) -> np.ndarray:
+    """Return each coordinate's standard deviation, as a multiple of that after adjustment."""
+    weights = normalise(log_weights)
+    adjusted = adjust_by_mode(points, gaps, log_weights, True, rng)
+    before, after = (weights @ (x - weights @ x) ** 2 for x in (points, adjusted))
+    return np.sqrt(before / np.maximum(after, 1e-6 * before))

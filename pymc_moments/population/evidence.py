@@ -15,7 +15,7 @@ from pymc_moments.population.groups import whole_group
 from pymc_moments.population.importance import draw_prior
 from pymc_moments.population.pilot import ABC_BUDGET
 from pymc_moments.population.results import log_evidence
-from pymc_moments.population.sampling import Run, abc_problem
+from pymc_moments.population.run import Run, abc_problem
 from pymc_moments.population.smc import Annealer
 
 PRIOR_DRAWS = 2000
@@ -89,10 +89,10 @@ def compare_abc(
                 Run(problem, draws, None, rng),
             )
             # Fresh particles from a finished proposal give an unbiased evidence.
-            for _ in run.sequential(pooled=False):
+            for stage in run.sequential(pooled=False):
                 bar.update(
                     task,
-                    completed=run.history[-1][1],
+                    completed=stage.weighted_ess,
                     status=f"{problem.n_simulations:,} simulations",
                 )
             population = run.collector.population

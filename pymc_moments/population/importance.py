@@ -174,8 +174,8 @@ def draw_prior(
         points = problem.prior.draw(count, rng)
     except NotImplementedError as error:
         raise ValueError(
-            f"This needs draws from the prior, which PyMC cannot make ({error}). Use proper priors, "
-            "or pmm.sample_abc(method='smc')."
+            f"This needs draws from the prior, which PyMC cannot make ({error}). Use proper "
+            "priors, or pmm.sample_abc(method='smc')."
         ) from error
     valid = np.isfinite(points).all(axis=1)
     log_weights = np.full(count, -np.inf)
@@ -187,7 +187,8 @@ def proposal_from(problem: Problem, source: Any, rng: np.random.Generator) -> St
     """Fit a heavy-tailed proposal to an `Estimate`, an earlier result, or a dict of draws."""
     if isinstance(source, xr.DataTree):
         source = {
-            name: v.values.reshape(-1, *v.shape[2:]) for name, v in source["posterior"].items()
+            name: v.values.reshape(-1, *v.shape[2:])
+            for name, v in source["posterior"].data_vars.items()
         }
     elif hasattr(source, "initvals"):
         source = _draws_of_estimate(source, rng)

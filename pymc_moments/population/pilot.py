@@ -1,21 +1,19 @@
 """The pilot run, which settles scales, epsilon and `n_sim` once for all chains."""
 
-import logging
 from dataclasses import dataclass
 
 import numpy as np
 
-from pymc_moments.common import check_count, warn
+from pymc_moments.common import check_count, logger, warn
 from pymc_moments.model.likelihoods import SyntheticEstimator
 from pymc_moments.model.problem import Problem
 from pymc_moments.numerics.mixture import StudentMixture, blend
 from pymc_moments.numerics.weights import effective_size
 from pymc_moments.population.groups import Group, independent_groups
+from pymc_moments.population.inflation import report_inflation
 from pymc_moments.population.noise import TARGET_NOISE, simulations_for
+from pymc_moments.population.results import Population
 from pymc_moments.population.smc import Annealer
-
-# A child of PyMC's logger, so that it is shown and silenced along with PyMC's own messages.
-_log = logging.getLogger("pymc.moments")
 
 ABC_BUDGET = 1_000_000
 SYNTHETIC_BUDGET = 5_000_000
@@ -64,7 +62,16 @@ def _run_pilot(group: Group, rng: np.random.Generator, budget: int | None) -> Pi
     efficiency = annealer.efficiency * _share_left_at_final_widths(annealer)
     settings = [f"epsilon {lik.width:.3g} for {lik.name}" for lik in annealer.abc.values()]
     settings += [f"n_sim {lik.n_sim} for {lik.name}" for lik in annealer.synthetic.values()]
-    _log.info("Pilot run of %s simulations: %s", f"{annealer.spent:,}", ", ".join(settings))
+    logger.info("Pilot run of %s simulations: %s", f"{annealer.spent:,}", ", ".join(settings))
+
+    if annealer.abc and not annealer.synthetic and annealer.arrived:
+        likelihoods = list(annealer.abc.values())
+        population = Population(
+            group.problem, likelihoods, annealer.widths, annealer.particles, np.inf
+        )
+        report_inflation(
+            population, np.array(group.problem.space.names)[group.coordinates].tolist()
+        )
 
     advice = [
         f"raise epsilon of {lik.name!r} above {lik.width:.3g}" for lik in annealer.abc.values()

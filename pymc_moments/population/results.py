@@ -80,6 +80,10 @@ class Population:
         """The importance weights, whose sum estimates the evidence."""
         return self.particles.log_weights(self.likelihoods, self.widths)
 
+    def subset(self, rows: np.ndarray) -> "Population":
+        """Keep some of the particles."""
+        return replace(self, particles=self.particles[rows])
+
     def to_datatree(
         self, draws: int, adjust: str | None, rng: np.random.Generator, attrs: Mapping[str, Any]
     ) -> xr.DataTree:
@@ -87,9 +91,9 @@ class Population:
         check_choice("adjust", adjust, ADJUSTMENTS)
         evidence, error = log_evidence(self.log_weights, self.n_drawn)
         alive = np.flatnonzero(self.log_weights > -np.inf)
-        population = replace(self, particles=self.particles[rng.permutation(alive)])
+        population = self.subset(rng.permutation(alive))
         log_weights, points = population.log_weights, population.particles.points
-        matches, gaps = population._matches(rng)
+        matches, gaps = population.matches(rng)
         if adjust is not None:
             points, log_weights = self._adjusted(points, gaps, log_weights, adjust == "ridge", rng)
         size, shape = effective_size(log_weights), pareto_k(log_weights[log_weights > -np.inf])
@@ -124,7 +128,7 @@ class Population:
             node.attrs.update({**attrs, **figures, "adjust": adjust or "none"})
         return tree
 
-    def _matches(self, rng: np.random.Generator) -> tuple[xr.Dataset, np.ndarray]:
+    def matches(self, rng: np.random.Generator) -> tuple[xr.Dataset, np.ndarray]:
         """Return each particle's distance and statistics, and their gaps to the observed ones."""
         found, gaps = xr.Dataset(), []
         parts = zip(

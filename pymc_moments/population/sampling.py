@@ -1,29 +1,17 @@
 """Population ABC: rejection, importance sampling and sequential Monte Carlo."""
 
-import numbers
-from collections.abc import Iterator
-from math import ceil
 from typing import Any
 
 import numpy as np
 import pymc as pm
 import xarray as xr
 
-from pymc_moments.common import RandomSeed, check_choice, check_count, progress_bar, warn
-from pymc_moments.model import graph
-from pymc_moments.model.likelihoods import ABCLikelihood
-from pymc_moments.model.problem import Problem
-from pymc_moments.numerics.weights import effective_size
-from pymc_moments.population.groups import whole_group
-from pymc_moments.population.importance import Collector, proposal_from
-from pymc_moments.population.narrowing import lowest_hit_rate
-from pymc_moments.population.pilot import ABC_BUDGET, FEWEST_HITS
-from pymc_moments.population.results import ADJUSTMENTS, Population
-from pymc_moments.population.smc import Annealer, all_failed
+from pymc_moments.common import RandomSeed, check_choice, check_count, progress_bar
+from pymc_moments.population.inflation import report_inflation
+from pymc_moments.population.results import ADJUSTMENTS
+from pymc_moments.population.run import Run, Stage, abc_problem, checked_share
 
 METHODS = ("smc", "importance", "rejection")
-# A proposal fitted to more effective particles than this is no better.
-LARGEST_FIT = 2000
 
 
 def sample_abc(
@@ -105,177 +93,35 @@ def sample_abc(
         stages = run.sequential(adjusted=adjust is not None)
     else:
         stages = run.direct(method == "rejection", checked_share(keep), proposal)
+    history = []
     with progress_bar(progressbar) as bar:
         task = bar.add_task(f"ABC ({method})", total=1, status="")
-        for _ in stages:
-            widths, size, spent = run.history[-1]
-            status = f"epsilon {widths[0]:.3g}, ESS {size:,.0f}, {spent:,} simulations"
+        for stage in stages:
+            history.append(stage)
+            epsilons, size, spent = stage
             bar.update(
                 task,
                 completed=spent / n_simulations if n_simulations else size / draws,
-                status=status,
+                status=f"epsilon {epsilons[0]:.3g}, ESS {size:,.0f}, {spent:,} simulations",
             )
         bar.update(task, completed=1)
     population = run.finish()
-    attrs = {
-        "method": method,
-        "n_simulations": problem.n_simulations,
-        "n_failed_simulations": problem.n_failed,
-    }
-    tree = population.to_datatree(draws, adjust, rng, attrs)
-    widths, sizes, spent = zip(*run.history, strict=True)
-    tree["annealing"] = xr.Dataset(
-        {
-            "epsilon": (("round", "likelihood"), np.array(widths)),
-            "weighted_ess": ("round", list(sizes)),
-            "total_simulations": ("round", list(spent)),
-        },
-        coords={
-            "round": np.arange(len(sizes)),
-            "likelihood": [lik.name for lik in problem.likelihoods],
-        },
-    ).squeeze("likelihood" if len(problem.likelihoods) == 1 else [])
+    if adjust is None and keep is None:
+        report_inflation(population, problem.space.names)
+    counts = {"n_simulations": problem.n_simulations, "n_failed_simulations": problem.n_failed}
+    tree = population.to_datatree(draws, adjust, rng, {"method": method, **counts})
+    tree["annealing"] = _annealing(history, [lik.name for lik in problem.likelihoods])
     return tree
 
 
-def abc_problem(model: pm.Model, executor: Any) -> Problem:
-    """Read a model whose simulator likelihoods must all be `ABC`."""
-    graph.require_simulator_likelihoods(model)
-    problem = Problem(model, executor=executor)
-    others = [lik.name for lik in problem.likelihoods if not isinstance(lik, ABCLikelihood)]
-    if others:
-        raise ValueError(
-            f"{others} are synthetic likelihoods, and this needs pmm.ABC. Use pm.sample() or "
-            "pmm.sample_emulated() for them."
-        )
-    if not problem.likelihoods:
-        raise ValueError("No free variable feeds the simulator, so there is nothing to fit.")
-    return problem
-
-
-def checked_share(keep: float | None) -> float | None:
-    """Validate the share of simulations to keep."""
-    if keep is not None and not (isinstance(keep, numbers.Real) and 0 < keep <= 1):
-        raise ValueError(f"keep must be a share above 0 and at most 1, such as 0.01, got {keep!r}.")
-    return keep
-
-
-def affordable_size(draws: int, n_particles: int, adjusted: bool) -> float:
-    """Return the effective sample size to aim for, when a budget must also buy a small epsilon.
-
-    Adjustment removes most of the bias of a wide epsilon, so it leaves more to the sample size.
-    """
-    return min(draws, (15 if adjusted else 4) * n_particles**0.5, n_particles / 5 + 1)
-
-
-class Run:
-    """One run of `sample_abc`.
-
-    Attributes
-    ----------
-    history : list
-        After each round, the epsilons, the effective sample size and the simulations so far.
-    """
-
-    def __init__(
-        self, problem: Problem, draws: int, budget: int | None, rng: np.random.Generator
-    ) -> None:
-        self.problem, self.draws, self.budget, self.rng = problem, draws, budget, rng
-        self.collector = Collector(problem, [np.inf] * len(problem.likelihoods), draws, rng)
-        self.likelihoods = self.collector.likelihoods
-        self.history: list[tuple[list[float], float, int]] = []
-        if budget is not None and budget < self.collector.cost:
-            raise ValueError(
-                f"n_simulations={budget} is too small: one particle takes {self.collector.cost}."
-            )
-
-    def direct(self, rejects: bool, keep: float | None, proposal: Any) -> Iterator[None]:
-        """Sample from one proposal, which by default is the prior."""
-        collector, budget = self.collector, self.budget
-        collector.rejects = rejects
-        if proposal is not None:
-            collector.proposal = proposal_from(self.problem, proposal, self.rng)
-        if keep is not None:
-            for likelihood in self.likelihoods:
-                likelihood.width = None
-        if any(likelihood.width is None for likelihood in self.likelihoods):
-            share = keep or lowest_hit_rate(sum(len(lik.names) for lik in self.likelihoods))
-            budget = budget or ceil(self.draws / share) * collector.cost
-            n_particles = budget // collector.cost
-            usual = min(
-                self.draws,
-                max(share * n_particles, affordable_size(self.draws, n_particles, False)),
-            )
-            collector.nearest = max(round(keep * n_particles if keep else usual), 1)
-        collector.widths = [np.inf if lik.width is None else lik.width for lik in self.likelihoods]
-        for _ in collector.run(budget, self.draws):
-            yield self._record(collector.widths, collector.size)
-
-    def sequential(self, adjusted: bool = False, pooled: bool = True) -> Iterator[None]:
-        """Anneal as the step methods' pilot does, and then sample at the final epsilon."""
-        collector, budget = self.collector, self.budget
-        automatic = [likelihood for likelihood in self.likelihoods if likelihood.width is None]
-        reserve = (
-            None
-            if budget is None
-            else affordable_size(self.draws, budget // collector.cost, adjusted)
-        )
-        # With the pilot's seed, automatic settings give the very target that pm.sample has.
-        as_pilot = budget is None and not all(lik.settled for lik in self.likelihoods)
-        rng = np.random.default_rng(0) if as_pilot else self.rng
-        annealer = Annealer(whole_group(self.problem, rng), rng, budget or ABC_BUDGET, reserve)
-        for _ in annealer.run():
-            yield self._record(annealer.widths, effective_size(annealer.log_weights()))
-
-        final = [np.inf if lik.width is None else lik.width for lik in self.likelihoods]
-        reachable = (
-            final == annealer.widths or effective_size(annealer.log_weights(final)) >= FEWEST_HITS
-        )
-        collector.widths = final if reachable or not pooled else annealer.widths
-        collector.closest = list(annealer.closest.values())
-        collector.proposal = annealer.proposal
-        if pooled and not (as_pilot and reachable):
-            collector.adopt(annealer.particles, annealer.efficiency)
-        if pooled and not reachable:
-            return
-        if budget is not None and automatic:
-            # Should the rest of the budget give more than was reserved, epsilon falls further.
-            collector.nearest = reserve
-            for likelihood in automatic:
-                likelihood.width = None
-        annealer.widths, annealer.rng, fitted = collector.widths, self.rng, annealer.size
-        for _ in collector.run(budget, self.draws):
-            size = collector.size
-            if fitted < LARGEST_FIT and size > 2 * fitted:
-                annealer.particles, fitted = collector.population.particles, size
-                annealer.refit()
-                collector.proposal = annealer.proposal
-            yield self._record(collector.widths, size)
-
-    def finish(self) -> Population:
-        """Return the particles, and say what fell short."""
-        problem, collector = self.problem, self.collector
-        if not np.isfinite(collector.closest).all():
-            raise all_failed(problem, problem.n_simulations)
-        population = collector.population
-        closest = ", ".join(f"{distance:.3g}" for distance in collector.closest)
-        asked = ", ".join(str(lik.settings.epsilon) for lik in self.likelihoods)
-        remedy = "Raise epsilon or n_simulations, or use epsilon='auto'."
-        if len(population.particles) == 0:
-            raise RuntimeError(
-                f"None of {problem.n_simulations:,} simulations was accepted at epsilon {asked}; "
-                f"the best distance was {closest}. {remedy}"
-            )
-        if any(
-            lik.width is not None and width > lik.width
-            for lik, width in zip(self.likelihoods, collector.widths, strict=True)
-        ):
-            reached = ", ".join(f"{width:.3g}" for width in collector.widths)
-            warn(
-                f"Epsilon {asked} is out of reach of {problem.n_simulations:,} simulations; the "
-                f"best distance was {closest}. The draws are for epsilon {reached}. {remedy}"
-            )
-        return population
-
-    def _record(self, widths: list[float], size: float) -> None:
-        self.history.append((list(widths), size, self.problem.n_simulations))
+def _annealing(history: list[Stage], names: list[str]) -> xr.Dataset:
+    epsilons, sizes, spent = map(np.array, zip(*history, strict=True))
+    path = xr.Dataset(
+        {
+            "epsilon": (("round", "likelihood"), epsilons),
+            "weighted_ess": ("round", sizes),
+            "total_simulations": ("round", spent),
+        },
+        coords={"round": np.arange(len(history)), "likelihood": names},
+    )
+    return path.squeeze("likelihood", drop=True) if len(names) == 1 else path

@@ -229,7 +229,7 @@ class Annealer:
         return np.sum(values, axis=0)
 
     def _hit_rate(self, widths: Sequence[float], log_chances: np.ndarray) -> float:
-        """Return (E K)² / E K² for the automatic epsilons: with a hard kernel, the share of hits."""
+        """Return (E K)² / E K² for automatic epsilons: with a hard kernel, the share of hits."""
         log_kernel = self._log_kernel(self.particles, widths)
         first, second = (log_sum(power * log_kernel + log_chances) for power in (1, 2))
         return float(np.exp(2 * first - second)) if first > -np.inf else 0.0
@@ -343,7 +343,7 @@ class Annealer:
         """Fix whatever is still automatic at the value that was reached."""
         if not self._first_outcomes and self.likelihoods:
             raise ValueError(
-                f"A budget of {self.budget} is too small: one particle takes {self.cost} simulations."
+                f"The budget {self.budget} is too small: a particle takes {self.cost} simulations."
             )
         if len(self.particles) == 0:
             raise all_failed(self.group.problem, self.spent)

@@ -19,7 +19,7 @@ from pymc_moments.population.importance import draw_prior
 from pymc_moments.population.narrowing import lowest_hit_rate, narrow
 from pymc_moments.population.pool import Particles
 from pymc_moments.population.results import Population
-from pymc_moments.population.sampling import affordable_size, checked_share
+from pymc_moments.population.run import affordable_size, checked_share
 from pymc_moments.simulation.layout import element_names
 from pymc_moments.simulation.streams import new_key
 
@@ -87,8 +87,8 @@ class ReferenceTable:
                 or pd.isna(values).any()
             ):
                 raise ValueError(
-                    f"{name!r} has shape {values.shape} and type {values.dtype}. It needs a number, "
-                    f"with no gaps, for each of the {len(frame)} rows of statistics."
+                    f"{name!r} has shape {values.shape} and type {values.dtype}. It needs a "
+                    f"number, with no gaps, for each of the {len(frame)} rows of statistics."
                 )
         if (
             isinstance(parameters, pd.DataFrame)
@@ -96,7 +96,8 @@ class ReferenceTable:
             and not parameters.index.equals(statistics.index)
         ):
             raise ValueError(
-                "parameters and statistics have different indexes. Give both the same rows, in the same order."
+                "parameters and statistics have different indexes. Give both the same rows, in "
+                "the same order."
             )
         self.observed = (
             None if observed is None else self._labelled(observed, list(self.statistics))
@@ -107,7 +108,8 @@ class ReferenceTable:
         return len(self.statistics)
 
     def __repr__(self) -> str:
-        return f"ReferenceTable({len(self):,} simulations of {list(self.parameters)}, {self.statistics.shape[1]} statistics)"
+        rows, columns = self.statistics.shape
+        return f"ReferenceTable({rows:,} rows of {list(self.parameters)} and {columns} statistics)"
 
     def sample(
         self,
@@ -220,7 +222,7 @@ class ReferenceTable:
     def load(
         cls, path: str | os.PathLike[str], *, model: pm.Model | None = None
     ) -> "ReferenceTable":
-        """Read a table that `save` wrote. The file holds no model, so pass it again if you have it."""
+        """Read a table that `save` wrote. The file holds no model, so pass that again."""
         tree = xr.load_datatree(path, engine="h5netcdf")
         if tree.attrs.get("format") != FORMAT:
             raise ValueError(f"{path} has the format {tree.attrs.get('format')!r}, not {FORMAT!r}.")
@@ -237,9 +239,8 @@ class ReferenceTable:
         """Return the observed values of `names`, given by label, for `names` or for all columns."""
         if isinstance(observed, pd.DataFrame) and len(observed) == 1:
             observed = observed.iloc[0]
-        if isinstance(observed, Mapping | pd.Series) and all(
-            isinstance(key, str) for key in observed.keys()
-        ):  # noqa: SIM118
+        labels = list(observed.keys()) if isinstance(observed, Mapping | pd.Series) else [None]
+        if all(isinstance(label, str) for label in labels):
             values = pd.Series(
                 {
                     label: number
@@ -340,7 +341,8 @@ def reference_table(
     problem = Problem(model, executor=executor)
     if len(problem.likelihoods) != 1:
         raise ValueError(
-            f"A table needs one simulator likelihood with free parameters, got {len(problem.likelihoods)}."
+            f"A table needs one simulator likelihood with free parameters, "
+            f"got {len(problem.likelihoods)}."
         )
     (likelihood,) = problem.likelihoods
     names, observed = likelihood.simulation.names, likelihood.simulation.observed
@@ -360,7 +362,7 @@ def reference_table(
             n_drawn += count if len(rows) < left else rows[-1] + 1
             if n_drawn > 10_000 * (problem.n_simulations + len(rows) + 10):
                 raise RuntimeError(
-                    "Potentials or orderings rule out nearly all of the prior. Use pmm.sample_abc()."
+                    "Constraints rule out nearly all of the prior. Use pmm.sample_abc()."
                 )
             parts.append(
                 (

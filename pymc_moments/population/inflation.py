@@ -1,0 +1,37 @@
+"""Telling users when an epsilon that we chose has left the posterior too wide."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from pymc_moments.common import logger
+from pymc_moments.model.likelihoods import is_auto
+from pymc_moments.numerics.regression import widening
+from pymc_moments.numerics.weights import effective_size, resample
+from pymc_moments.population.results import Population
+
+REPORTED_WIDENING = 1.2
+MOST_PARTICLES = 3000
+
+
+def report_inflation(population: Population, names: Sequence[str]) -> None:
+    """Log a warning if the parameters still follow the accepted statistics."""
+    likelihoods, log_weights = population.likelihoods, population.log_weights
+    if (
+        not any(is_auto(lik.settings.epsilon) for lik in likelihoods)
+        or effective_size(log_weights) < 50
+    ):
+        return
+    rng = np.random.default_rng(0)
+    rows, counts = np.unique(resample(log_weights, MOST_PARTICLES, rng), return_counts=True)
+    points = population.particles.points[rows]
+    _, gaps = population.subset(rows).matches(rng)
+    ratios = widening(points, gaps, np.log(counts), rng)
+    if ratios.max() > REPORTED_WIDENING:
+        logger.warning(
+            "The automatic epsilon leaves the posterior of %s about %.0f%% wider than epsilon 0 "
+            "would, because closer matches are too rare. Use fewer statistics, "
+            "pmm.SyntheticLikelihood, or pmm.sample_abc(adjust='linear').",
+            names[ratios.argmax()],
+            100 * (ratios.max() - 1),
+        )
