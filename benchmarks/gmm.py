@@ -11,6 +11,7 @@ from functools import partial
 
 import numpy as np
 from linearmodels.iv import IVGMM, IVGMMCUE
+from scipy.signal import lfilter
 from statsmodels.sandbox.regression.gmm import GMM
 from threadpoolctl import threadpool_limits
 
@@ -20,16 +21,21 @@ SEEDS = (0, 1, 2)
 SMALL, LARGE = (1000, 3, 6), (200_000, 10, 20)  # rows, parameters, moments
 
 
-def regression(seed, n_rows, n_params, n_moments):
+def regression(seed, n_rows, n_params, n_moments, persistence=0.0):
     """Simulate regressors, the last one endogenous, and a linear and an exponential response."""
     rng = np.random.default_rng(seed)
-    Z = rng.normal(size=(n_rows, n_moments))
+
+    def series(*shape):
+        noise = rng.normal(size=(n_rows, *shape)) * np.sqrt(1 - persistence**2)
+        return np.ascontiguousarray(lfilter([1], [1, -persistence], noise, axis=0))
+
+    Z = series(n_moments)
     Z[:, 0] = 1
-    shock = rng.normal(size=n_rows)
+    shock = series()
     X = Z[:, :n_params].copy()
     X[:, -1] = Z[:, n_params - 1 :].sum(axis=1) / np.sqrt(n_moments - n_params + 1) + 0.5 * shock
     index = X @ (0.5 * np.cos(np.arange(n_params)) / np.sqrt(n_params))
-    noise = (0.5 * shock + rng.normal(size=n_rows)) * np.sqrt(0.5 + 0.5 * Z[:, 1] ** 2)
+    noise = (0.5 * shock + series()) * np.sqrt(0.5 + 0.5 * Z[:, 1] ** 2)
     return X, Z, index + noise, np.exp(index) + noise
 
 
@@ -87,6 +93,7 @@ def contests(seed, size):
             "statsmodels, same moment function": lambda: gmm(
                 moments, start, weights=np.linalg.inv(two_sls)
             ),
+            "statsmodels, same function, our default weights": lambda: gmm(moments, start),
             "statsmodels, `instruments=`": lambda: gmm(residuals, start, instruments=Z),
         },
     )
@@ -100,7 +107,7 @@ def contests(seed, size):
 def peers():
     print("| rows, parameters, moments | against | peer | ours | speed-up | target | gap in s.e. |")
     print("|---|---|---|---|---|---|---|")
-    for size, repeats, targets in [(SMALL, 5, (2, 2, 2, 2)), (LARGE, 1, (5, 15, 5, 20))]:
+    for size, repeats, targets in [(SMALL, 10, (2, 2, 2, 2, 2)), (LARGE, 1, (5, 5, 15, 5, 20))]:
         figures = {}
         for seed in SEEDS:
             for peer, ours in contests(seed, size):
@@ -131,14 +138,14 @@ def growth():
     }
     figures = {name: [] for name in options}
     for n_rows in sizes:
-        X, Z, _, y = regression(0, n_rows, *SMALL[1:])
+        X, Z, _, y = regression(0, n_rows, *SMALL[1:], persistence=0.7)
 
         def residuals(theta, X=X, y=y):
             return y - np.exp(X @ theta)
 
         for name, given in options.items():
             fit = partial(pmm.gmm, residuals, np.zeros(X.shape[1]), instruments=Z, **given)
-            figures[name].append((timed(fit)[0], peak_megabytes(fit)))
+            figures[name].append((timed(fit, 2)[0], peak_megabytes(fit)))
     heads = " | ".join(f"{size:,} rows" for size in sizes)
     print(f"| `gmm`, {SMALL[2]} moments | {heads} | exponent of time | of memory | target |")
     print("|---" * (len(sizes) + 4) + "|")

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
-from scipy import fft, signal, sparse, special
+from scipy import signal, sparse, special
 
 from pymc_moments.common import check_choice
 
@@ -15,6 +15,8 @@ COVARIANCES = ("robust", "homoskedastic", "hac", "cluster")
 
 # Andrews (1991): each kernel's bandwidth is constant * (rows * a_q) ** (1 / (2 q + 1)).
 ANDREWS_RULES = {"bartlett": (1.1447, 1), "parzen": (2.6614, 2), "quadratic_spectral": (1.3221, 2)}
+# Beyond this many bandwidths the quadratic spectral kernel is below 6e-8, and oscillates.
+QUADRATIC_SPECTRAL_REACH = 2000
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,8 @@ def lag_weights(kernel: str, bandwidth: float, n_rows: int) -> np.ndarray:
     if bandwidth == 0:
         return np.ones(1)
     if kernel == "quadratic_spectral":
-        angle = 1.2 * np.pi * np.arange(1, n_rows) / bandwidth
+        lags = np.arange(1, min(n_rows, QUADRATIC_SPECTRAL_REACH * bandwidth))
+        angle = 1.2 * np.pi * lags / bandwidth
         return np.append(1.0, 3 * special.spherical_jn(1, angle) / angle)
     x = np.arange(min(math.ceil(bandwidth), n_rows)) / bandwidth
     if kernel == "bartlett":
@@ -71,16 +74,16 @@ def smooth(rows: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """Replace each row by the sum of all rows, weighted by their lag from it."""
     n_rows, n_lags = len(rows), len(weights) - 1
     window = np.concatenate([weights[:0:-1], weights])
+    convolve = np.convolve if n_lags < 100 or n_rows < 500 else signal.fftconvolve
     smoothed = np.empty(rows.shape, order="F")
-    if 20 * n_lags < n_rows and n_rows > 5000:
-        for j, column in enumerate(rows.T):
-            smoothed[:, j] = signal.oaconvolve(np.ascontiguousarray(column), window, mode="same")
-        return smoothed
-    # A long window, whose transform is worth sharing between the columns.
-    size = fft.next_fast_len(n_rows + n_lags, real=True)
-    spectrum = fft.rfft(window, size)
-    for j, column in enumerate(rows.T):
-        smoothed[:, j] = fft.irfft(fft.rfft(column, size) * spectrum, size)[n_lags:][:n_rows]
+    # Blocks that fit the cache keep the cost of a row the same however many there are.
+    size = max(2**14, 16 * n_lags)
+    for first in range(0, n_rows, size):
+        reach = min(first, n_lags)
+        block = np.asfortranarray(rows[first - reach : first + size + n_lags])
+        target = smoothed[first : first + size]
+        for j, column in enumerate(block.T):
+            target[:, j] = convolve(column, window)[n_lags + reach :][: len(target)]
     return smoothed
 
 

@@ -42,6 +42,19 @@ def test_hac(kernel, n_rows, bandwidth):
 
 
 @pytest.mark.parametrize(
+    ("kernel", "bandwidth"), [("bartlett", 9), ("bartlett", 150), ("quadratic_spectral", 0.9)]
+)
+def test_hac_across_blocks_of_rows(kernel, bandwidth):
+    n_rows = 70_000
+    h = autoregressive(n_rows, 1)
+    autocovariances = signal.correlate(h[:, 0], h[:, 0])[n_rows - 1 :]
+    weights = [KERNELS[kernel](lag / bandwidth) for lag in range(1, n_rows)]
+    expected = (autocovariances[0] + 2 * autocovariances[1:] @ weights) / n_rows**2
+    covariance = CovarianceRule("hac", center=False, kernel=kernel, bandwidth=bandwidth)(h)
+    assert covariance.dense()[0, 0] / expected == pytest.approx(1, rel=1e-7)
+
+
+@pytest.mark.parametrize(
     ("kernel", "expected"),
     [
         ("bartlett", 1.1447 * (1e5 * 4 * 0.36 / (0.4**2 * 1.6**2)) ** (1 / 3)),
