@@ -36,6 +36,8 @@ class Problem:
         on any of them.
     executor : optional
         Where simulations run.
+    store : path, optional
+        Where simulations are kept, so that a run can resume.
 
     Attributes
     ----------
@@ -49,7 +51,11 @@ class Problem:
     """
 
     def __init__(
-        self, model: pm.Model, variables: Sequence[Variable] | None = None, executor: Any = None
+        self,
+        model: pm.Model,
+        variables: Sequence[Variable] | None = None,
+        executor: Any = None,
+        store: Any = None,
     ) -> None:
         self.model = model
         own = [var for var in model.value_vars if variables is None or var in variables]
