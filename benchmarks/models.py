@@ -9,6 +9,7 @@ import pymc as pm
 from scipy.special import ndtri
 
 import pymc_moments as pmm
+from examples import ricker as example
 
 
 @dataclass(frozen=True)
@@ -100,13 +101,7 @@ def octile_shape(octiles):
 
 @pmm.batched
 def ricker(rng, log_r, sigma, phi):
-    """Count 50 generations, after 50 that are not observed."""
-    growth = log_r + sigma * rng.standard_normal((99, len(log_r)))
-    sizes = np.empty((100, len(log_r)))
-    sizes[0] = rng.random(len(log_r))
-    for t in range(99):
-        sizes[t + 1] = sizes[t] * np.exp(growth[t] - sizes[t])
-    return rng.poisson(phi[:, None] * sizes[50:].T)
+    return example.ricker(rng, log_r, sigma, phi, generations=[50])
 
 
 @pmm.batched
@@ -131,7 +126,7 @@ G_AND_K = _case(
     epsilon=0.07,
 )
 
-_RICKER_TRUTH = (3.8, 0.3, 10)
+_RICKER_TRUTH = tuple(example.TRUTH.values())
 RICKER = _case(
     "ricker",
     {"log_r": (3, 5), "sigma": (0.01, 0.81), "phi": (4, 20)},

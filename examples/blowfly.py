@@ -55,10 +55,12 @@ def build_model(counts=None):
         sigma_p = pm.LogNormal("sigma_p", np.log(0.5), 0.7)  # noise in births
         tau = pm.DiscreteUniform("tau", 8, 22)  # days from egg to adult
         sigma_d = pm.LogNormal("sigma_d", np.log(0.5), 0.7)  # noise in deaths
+        params = delta, P, N0, sigma_p, tau, sigma_d
         pmm.SyntheticLikelihood(
             "adults",
             blowflies,
-            *(delta, P, N0, sigma_p, tau, sigma_d, days),
+            *params,
+            days,
             summary=pmm.summaries.blowfly(counts),  # Wood's 23 statistics
             observed=counts,
             dims="day",

@@ -19,7 +19,7 @@ TRUTH = {"log_r": 3.8, "sigma": 0.3, "phi": 10.0}
 BURN_IN = 50
 
 
-@pmm.batched  # each parameter is an array, with one element for each population
+@pmm.batched  # each argument after rng is an array, with one element for each population
 def ricker(rng, log_r, sigma, phi, generations):
     """Simulate N' = r N exp(-N + sigma * noise), and count Poisson(phi * N) after a burn-in."""
     sizes = np.empty((BURN_IN + generations[0], len(log_r)))
@@ -45,7 +45,10 @@ def build_model(counts=None):
         pmm.SyntheticLikelihood(
             "counts",
             ricker,
-            *(log_r, sigma, phi, len(counts)),
+            log_r,
+            sigma,
+            phi,
+            len(counts),
             summary=pmm.summaries.ricker(counts),  # Wood's 13 statistics
             observed=counts,
             dims="generation",
