@@ -68,6 +68,14 @@ class Definition:
         assert example is not None
         if np.array_equal(values, example, equal_nan=True):
             return self.layout, self.statistics
+        return self.functions.observe(self.as_given(values))
+
+    def as_given(self, values: np.ndarray) -> Any:
+        """Return data that PyMC holds as floats in the type and container that the user gave."""
+        example = as_array(self.example)
+        assert example is not None
+        if np.array_equal(values, example, equal_nan=True):
+            return self.example
         data: Any = values
         with np.errstate(invalid="ignore"):
             if np.array_equal(values, values.astype(example.dtype)):
@@ -76,7 +84,7 @@ class Definition:
             data = pd.DataFrame(data, columns=self.example.columns)
         elif isinstance(self.example, pd.Series):
             data = pd.Series(data)
-        return self.functions.observe(data)
+        return data
 
     def bind(
         self, name: str, value: np.ndarray, data_shape: Shape, executor: Any = None
