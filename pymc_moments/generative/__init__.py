@@ -8,7 +8,10 @@ from typing import Any, NoReturn
 # Each public name, and the module of this package that defines it. A name listed here is
 # `pmm.NAME` too.
 _MODULES: dict[str, str] = {
+    "FittedGenerator": "generator",
     "Synthesis": "matching",
+    "fit_generator": "learned",
+    "load_generator": "generator",
     "synthesize": "synthesis",
     "synthesize_image": "image",
     "synthesize_sound": "sound",

@@ -1,0 +1,236 @@
+"""Training in rounds: retrain the moment network a little, then match its moments."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pandas as pd
+from jax.flatten_util import ravel_pytree
+
+from pymc_moments.common import progress_bar
+from pymc_moments.generative import learned_moments as lm
+from pymc_moments.generative.generator_networks import Params, count_parameters
+
+GENERATOR_STEPS = 20  # in a round
+CLASSIFIER_STEPS = 5
+CLASSIFIER_BATCH = 128
+N_GROUPS, GROUP_SIZE = 16, 64  # the data rows that give a round's target and weights
+FEW_PARAMETERS = 30
+
+GENERATOR_ADAM = optax.scale_by_adam(b2=0.99, eps=1e-12)
+
+# Maps parameters, (rows, noise) and fixed arrays to a batch of coded data. It must be hashable.
+type Draw = Callable[[Params, jax.Array, Any], jax.Array]
+
+
+class Settings(NamedTuple):
+    """What the user chose, once defaults are filled in."""
+
+    is_learned: bool
+    steps: int
+    batch_size: int
+    noise_dim: int
+    learning_rate: float
+    classifier_rate: float
+    penalty: float
+
+
+class _State(NamedTuple):
+    params: Params
+    params_adam: optax.OptState
+    network_params: Params
+    network_adam: optax.OptState
+
+
+class _Fixed(NamedTuple):
+    context: Any
+    classifier_rate: float
+    penalty: float
+    usual_gradient_size: jax.Array
+    longest_strides: jax.Array | None
+
+
+class _Batches(NamedTuple):
+    real: np.ndarray
+    classifier_noise: np.ndarray
+    groups: np.ndarray
+    noise: np.ndarray
+    rates: np.ndarray
+
+
+def learning_rates(peak: float, steps: int) -> np.ndarray:
+    """Warm up, then decay along a cosine."""
+    schedule = optax.warmup_cosine_decay_schedule(0, peak, steps // 30, steps, peak / 100)
+    return np.asarray(jax.jit(schedule)(np.arange(steps)))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def strides(draw: Draw, params: Params, noise: jax.Array, context: Any) -> jax.Array:
+    """Give the change in each parameter that moves a coded row by about 1."""
+    flat, unravel = ravel_pytree(params)
+    slopes = jax.jacfwd(lambda flat: draw(unravel(flat), noise, context))(flat)
+    return jnp.sum(slopes**2 / len(noise), axis=tuple(range(slopes.ndim - 1))) ** -0.5
+
+
+def train(
+    coded: np.ndarray,
+    draw: Draw,
+    context: Any,
+    params: Params,
+    network: lm.Network,
+    network_params: Params,
+    settings: Settings,
+    rng: np.random.Generator,
+    progressbar: bool,
+) -> tuple[Params, pd.DataFrame]:
+    """Return the generator's parameters, and the loss and classifier accuracy of each round."""
+    coded, context, params, network_params = as_floats((coded, context, params, network_params))
+    has_few = count_parameters(params) <= FEW_PARAMETERS
+    longest = None
+    if has_few:  # without a cap, a parameter runs away wherever its effect saturates
+        longest = strides(draw, params, _normals(rng, 256, settings.noise_dim), context)
+    state, size = _begin(network, params, network_params, coded[rng.choice(len(coded), 64)])
+    fixed = jax.device_put(
+        _Fixed(context, settings.classifier_rate, settings.penalty, size, longest)
+    )
+    n_rounds = -(-settings.steps // GENERATOR_STEPS)
+    records, path = [], []
+    with progress_bar(progressbar) as progress:
+        task = progress.add_task("Matching moments", total=n_rounds, status="compiling")
+        for batches in _batches(coded, n_rounds, settings, rng):
+            before = state.params
+            state, record = _round(draw, network, settings.is_learned, state, fixed, batches)
+            records.append(jax.device_get(record))
+            if not np.isfinite(records[-1][0]):
+                _refuse_divergence(len(records) * GENERATOR_STEPS, before if has_few else None)
+            if has_few:
+                path.append(jax.device_get(state.params))
+            progress.update(task, advance=1, status=f"loss {records[-1][0]:.2g}")
+    index = pd.RangeIndex(1, n_rounds + 1, name="step") * GENERATOR_STEPS
+    history = pd.DataFrame(np.array(records, dtype=float), index, ["loss", "accuracy"])
+    if has_few:  # averaging removes most of the simulation noise
+        late = path[n_rounds // 2 :]
+        return jax.tree.map(lambda *values: np.mean(values, axis=0, dtype=float), *late), history
+    return jax.device_get(state.params), history
+
+
+def as_floats(tree: Any) -> Any:
+    """Cast a nest of arrays to JAX's float type: single precision, unless the user chose double."""
+    return jax.tree.map(lambda leaf: np.asarray(leaf, dtype=jnp.result_type(float)), tree)
+
+
+def _classifier_optimizer(rate: float) -> optax.GradientTransformation:
+    # The decay fades units that fit only noise, and their moments with them.
+    return optax.adamw(rate, b1=0.5, b2=0.99, weight_decay=0.3)
+
+
+def _normals(rng: np.random.Generator, *shape: int) -> np.ndarray:
+    return as_floats(rng.standard_normal(shape, dtype=np.float32))
+
+
+def _batches(
+    coded: np.ndarray, n_rounds: int, settings: Settings, rng: np.random.Generator
+) -> Iterator[_Batches]:
+    """Draw in NumPy, which is faster than JAX and keeps the data's length out of compiled code."""
+    queue = np.empty(0, dtype=int)
+    all_rates = learning_rates(settings.learning_rate, n_rounds * GENERATOR_STEPS)
+    for rates in all_rates.reshape(n_rounds, -1):
+        while len(queue) < N_GROUPS * GROUP_SIZE:  # whole epochs, so that all rows count equally
+            queue = np.append(queue, rng.permutation(len(coded)))
+        rows, queue = np.split(queue, [N_GROUPS * GROUP_SIZE])
+        yield _Batches(
+            real=coded[rng.integers(len(coded), size=(CLASSIFIER_STEPS, CLASSIFIER_BATCH))],
+            classifier_noise=_normals(rng, CLASSIFIER_STEPS, CLASSIFIER_BATCH, settings.noise_dim),
+            groups=coded[rng.permutation(rows).reshape(N_GROUPS, GROUP_SIZE)],
+            noise=_normals(rng, GENERATOR_STEPS, settings.batch_size, settings.noise_dim),
+            rates=rates,
+        )
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _begin(
+    network: lm.Network, params: Params, network_params: Params, x: jax.Array
+) -> tuple[_State, jax.Array]:
+    adams = GENERATOR_ADAM.init(params), _classifier_optimizer(0).init(network_params)
+    state = _State(params, adams[0], network_params, adams[1])
+    return state, lm.gradient_size(network, network_params, x)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _round(
+    draw: Draw,
+    network: lm.Network,
+    is_learned: bool,
+    state: _State,
+    fixed: _Fixed,
+    batches: _Batches,
+) -> tuple[_State, tuple[jax.Array, Any]]:
+    accuracy: Any = jnp.nan
+    if is_learned:
+        state, accuracy = _train_classifier(draw, network, state, fixed, batches)
+    state, loss = _train_generator(draw, network, state, fixed, batches)
+    is_finite = jnp.isfinite(ravel_pytree(state.params)[0]).all()
+    return state, (jnp.where(is_finite, loss, jnp.nan), accuracy)
+
+
+def _train_classifier(
+    draw: Draw, network: lm.Network, state: _State, fixed: _Fixed, batches: _Batches
+) -> tuple[_State, jax.Array]:
+    optimizer = _classifier_optimizer(fixed.classifier_rate)
+
+    def step(carry: tuple, batch: tuple) -> tuple[tuple, jax.Array]:
+        (network_params, adam), (real, noise) = carry, batch
+        fake = draw(state.params, noise, fixed.context)
+        gradient, accuracy = jax.grad(lm.classifier_loss, argnums=1, has_aux=True)(
+            network, network_params, real, fake, fixed.penalty, fixed.usual_gradient_size
+        )
+        updates, adam = optimizer.update(gradient, adam, network_params)
+        return (optax.apply_updates(network_params, updates), adam), accuracy
+
+    (network_params, adam), accuracies = jax.lax.scan(
+        step, (state.network_params, state.network_adam), (batches.real, batches.classifier_noise)
+    )
+    return state._replace(network_params=network_params, network_adam=adam), accuracies.mean()
+
+
+def _train_generator(
+    draw: Draw, network: lm.Network, state: _State, fixed: _Fixed, batches: _Batches
+) -> tuple[_State, jax.Array]:
+    moments = functools.partial(lm.mean_moments, network, state.network_params)
+    group_means = jax.vmap(moments)(batches.groups)
+    target = [block.mean(0) for block in group_means]
+    weights = [lm.block_weight(block, GROUP_SIZE) for block in group_means]
+
+    def loss(params: Params, noise: jax.Array) -> jax.Array:
+        first, second = jnp.array_split(draw(params, noise, fixed.context), 2)
+        return lm.moment_loss(moments(first), moments(second), target, weights)
+
+    def step(carry: tuple, batch: tuple) -> tuple[tuple, jax.Array]:
+        (params, adam), (noise, rate) = carry, batch
+        value, gradient = jax.value_and_grad(loss)(params, noise)
+        if fixed.longest_strides is None:
+            units = jax.tree.map(lambda _: 1.0, params)
+        else:  # named parameters have units of their own, which Adam must not see
+            now = strides(draw, params, noise, fixed.context)
+            units = ravel_pytree(params)[1](jnp.minimum(now, fixed.longest_strides))
+        updates, adam = GENERATOR_ADAM.update(jax.tree.map(jnp.multiply, gradient, units), adam)
+        params = jax.tree.map(lambda p, u, unit: p - rate * unit * u, params, updates, units)
+        return (params, adam), value
+
+    (params, adam), losses = jax.lax.scan(
+        step, (state.params, state.params_adam), (batches.noise, batches.rates)
+    )
+    return state._replace(params=params, params_adam=adam), losses.mean()
+
+
+def _refuse_divergence(step: int, params: Params | None) -> None:
+    where = "" if params is None else f" after {jax.tree.map(np.ndarray.tolist, as_floats(params))}"
+    raise FloatingPointError(
+        f"The loss or its gradient stopped being finite by step {step}{where}. Make the generator "
+        "and the network finite for all real parameters (fit the logarithm of a positive one), "
+        "start nearer the data, or lower learning_rate."
+    )
