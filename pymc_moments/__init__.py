@@ -4,6 +4,7 @@ from typing import Any
 
 from pymc_moments import generative, summaries
 from pymc_moments.common import MomentsWarning
+from pymc_moments.emulation.emulator import Emulator, emulate, sample_emulated
 from pymc_moments.estimation.classical import mom
 from pymc_moments.estimation.estimate import Estimate
 from pymc_moments.estimation.generalised import gmm, linear_gmm
@@ -23,6 +24,7 @@ from pymc_moments.steps.methods import ABCMetropolis, SyntheticMetropolis
 __all__ = [
     "ABC",
     "ABCMetropolis",
+    "Emulator",
     "Estimate",
     "MomentLikelihood",
     "MomentsWarning",
@@ -33,6 +35,7 @@ __all__ = [
     "batched",
     "cochleagram",
     "compare_abc",
+    "emulate",
     "from_simulator",
     "gmm",
     "image_statistics",
@@ -41,6 +44,7 @@ __all__ = [
     "mom",
     "reference_table",
     "sample_abc",
+    "sample_emulated",
     "sound_statistics",
     "summaries",
 ]

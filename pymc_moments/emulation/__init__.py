@@ -1,0 +1,1 @@
+"""Synthetic likelihoods learned across parameter values."""

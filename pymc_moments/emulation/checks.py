@@ -1,0 +1,133 @@
+"""Comparing an emulator with fresh simulations near its posterior."""
+
+import numpy as np
+import pandas as pd
+from scipy.special import softmax
+
+from pymc_moments.common import warn
+from pymc_moments.emulation.learning import LearnedDensity
+from pymc_moments.emulation.rounds import Posterior, Simulations
+from pymc_moments.numerics.conditional_mixture import Values
+
+NOMINAL_COVERAGE = 0.9
+# A fault is reported when it is this large, and also beyond `SIGNIFICANCE` standard errors.
+MOST_ERROR_SHARE = 0.25
+MOST_SPREAD_RATIO = 1.4
+LEAST_COVERAGE = 0.8
+SIGNIFICANCE = 3.5
+MAX_RIVALS = 100
+
+REMEDY = (
+    "Add simulations (n_simulations, or Emulator.extend), use fewer or smoother statistics, or "
+    "sample the original model with pm.sample()."
+)
+
+
+def check_emulator(
+    posterior: Posterior, trained: Simulations, fresh: Simulations, rng: np.random.Generator
+) -> pd.DataFrame:
+    """Tabulate the checks, one row a statistic. `fresh` holds each posterior draw twice running."""
+    tables = {}
+    for index, arguments in enumerate(posterior.sources(fresh.points)):
+        likelihood, density = (
+            posterior.sources.problem.likelihoods[index],
+            posterior.densities[index],
+        )
+        observed, statistics = likelihood.simulation.observed, fresh.statistics[index]
+        seen = np.concatenate([trained.statistics[index], statistics])
+        table = pd.DataFrame(
+            {"observed": observed, "least": np.nanmin(seen, 0), "greatest": np.nanmax(seen, 0)},
+            index=list(likelihood.simulation.names),
+        )
+        succeeded = ~np.isnan(statistics[:, 0])
+        scores = np.full(statistics.shape, np.nan)
+        arguments, statistics = arguments[succeeded], statistics[succeeded]
+        table["used"] = np.isin(np.arange(len(observed)), density.statistics.kept)
+        table["n_fresh"] = len(statistics)
+        table["coverage"] = table["p_value"] = np.nan
+        if len(statistics):
+            scores[np.ix_(succeeded, table["used"])] = density.normal_scores(
+                arguments, statistics, rng
+            )
+            table["coverage"] = coverage(density, arguments, statistics)
+            table["p_value"] = predictive_p_value(density, arguments, statistics, observed)
+        # Twins share the emulator's error at their parameters, but not their noise.
+        products = pd.DataFrame(scores[::2] * scores[1::2], columns=table.index)
+        table["error_share"], table["n_pairs"] = products.mean(), products.count()
+        table["spread"] = pd.DataFrame(scores**2, columns=table.index).mean() ** 0.5
+        tables[likelihood.name] = table
+    return pd.concat(tables, names=["likelihood", "statistic"])
+
+
+def coverage(density: LearnedDensity, arguments: np.ndarray, statistics: np.ndarray) -> float:
+    """Return how often a fresh simulation's own arguments fall in its 90% likelihood region.
+
+    Its rivals are other draws from the same distribution, so the share is 0.9 for a true density,
+    and lower for one that makes posteriors too narrow or puts them in the wrong place.
+    """
+    coded = density.statistics.at_zero(statistics)
+    ranks = np.empty(len(arguments))
+    for row in range(len(arguments)):
+        # Every second row is a twin, and the first of these rivals is the row itself.
+        rivals = np.roll(arguments, -row, axis=0)[: 2 * MAX_RIVALS : 2]
+        values = density.log_density(rivals, Values(*(part[row : row + 1] for part in coded)))
+        ranks[row] = softmax(values)[values > values[0]].sum()
+    return float((ranks <= NOMINAL_COVERAGE).mean())
+
+
+def predictive_p_value(
+    density: LearnedDensity, arguments: np.ndarray, statistics: np.ndarray, observed: np.ndarray
+) -> float:
+    """Return the share of fresh simulations that the emulator finds as odd as the data, or odder."""
+    fresh, data = (
+        density.log_density(arguments, density.statistics.at_zero(rows))
+        for rows in (statistics, observed[None])
+    )
+    return float((fresh <= np.median(data)).mean())
+
+
+def warn_of_faults(check: pd.DataFrame) -> None:
+    """Warn where the data lie outside the simulations, and where the emulator is poor."""
+    for name, table in check.groupby(level="likelihood", sort=False):
+        table = table.droplevel("likelihood")
+        first = table.iloc[0]
+        rounding = 1e-9 * np.abs(table["observed"])
+        below, above = table["least"] - table["observed"], table["observed"] - table["greatest"]
+        if (outside := (below > rounding) | (above > rounding)).any():
+            warn(
+                f"The observed statistics {table.index[outside].tolist()[:10]} of {name!r} lie "
+                "outside all that was simulated, so the posterior rests on extrapolation. Widen "
+                "the prior, change the model, or remove those statistics."
+            )
+        elif first["p_value"] == 0 and first["n_fresh"] >= 100:
+            warn(
+                f"Taken together, the observed statistics of {name!r} are odder than all "
+                f"{first['n_fresh']} fresh simulations from the posterior. The model may be unable "
+                "to match them, and the posterior then rests on extrapolation."
+            )
+        if first["n_fresh"] < 10:
+            warn(
+                f"The emulator of {name!r} could not be checked: only {first['n_fresh']} fresh "
+                "simulations from the posterior succeeded. Raise n_simulations."
+            )
+        elif faults := _faults(table):
+            warn(f"The emulator of {name!r} is poor near the posterior: {faults}. {REMEDY}")
+
+
+def _faults(table: pd.DataFrame) -> str:
+    n_fresh, covered = table["n_fresh"].iloc[0], table["coverage"].iloc[0]
+    missed = table["error_share"] > np.maximum(
+        MOST_ERROR_SHARE, SIGNIFICANCE * table["spread"] ** 2 / np.sqrt(table["n_pairs"])
+    )
+    misjudged = np.abs(np.log(table["spread"])) > max(
+        np.log(MOST_SPREAD_RATIO), SIGNIFICANCE / np.sqrt(n_fresh)
+    )
+    error = np.sqrt(NOMINAL_COVERAGE * (1 - NOMINAL_COVERAGE) / n_fresh)
+    faults = []
+    if missed.any():
+        faults.append(f"it misses how {table.index[missed].tolist()[:10]} follow the parameters")
+    if misjudged.any():
+        faults.append(f"it misjudges the spread of {table.index[misjudged].tolist()[:10]}")
+    if covered < min(LEAST_COVERAGE, NOMINAL_COVERAGE - SIGNIFICANCE * error):
+        faults.append(f"its 90% regions hold the true parameters only {covered:.0%} of the time")
+    return "; ".join(faults)

@@ -1,0 +1,220 @@
+"""Putting a simulator's arguments and statistics on scales that a small network learns well.
+
+Scales are set by the *focus*, the simulations near the posterior. The others are drawn in
+logarithmically, so that they still teach the network where the likelihood is low.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy.stats import rankdata
+
+from pymc_moments.numerics.conditional_mixture import NUMPY, Values
+from pymc_moments.numerics.distances import decorrelation, robust_scale, trimmed_covariance
+from pymc_moments.numerics.synthetic import redundant_columns
+
+# Standardised values beyond this grow logarithmically.
+LINEAR_RANGE = 5.0
+# Stands for the open end of the lowest and the highest cell.
+OPEN_END = 1e9
+# What a warp must gain over the straight line, in nats a simulation.
+WARP_GAIN = 0.005
+MAX_WARP_ROWS = 3000
+
+
+def squash(values: Any, xp: Any = NUMPY) -> Any:
+    """Keep values within `LINEAR_RANGE`, and continue smoothly with a logarithm."""
+    inside = xp.clip(values, -LINEAR_RANGE, LINEAR_RANGE)
+    return inside * (1 + xp.log(xp.maximum(abs(values), LINEAR_RANGE) / LINEAR_RANGE))
+
+
+def warp(values: Any, knots: np.ndarray, xp: Any = NUMPY) -> Any:
+    """Apply asinh((value − origin) / width) to the bent columns, and only rescale the others.
+
+    The rows of `knots` are the origins, the widths, and 1 for bent or 0 for straight.
+    """
+    scaled = (values - knots[0]) / knots[1]
+    return xp.where(knots[2] > 0, xp.arcsinh(scaled), scaled) if knots[2].any() else scaled
+
+
+def fit_warp(values: np.ndarray, ends: np.ndarray, features: np.ndarray) -> np.ndarray:
+    """Choose each column's warp as Box and Cox do, by the likelihood of a normal regression.
+
+    Both the mean and the log variance are regressed on `features`. `ends` holds the least and
+    the greatest value that each column has ever taken.
+    """
+    centre = np.median(values, axis=0)
+    scale = robust_scale(values, centre)
+    options = [np.array([centre, scale, 0 * scale])]
+    for origin in (*ends, values.min(axis=0), values.max(axis=0)):
+        reach = np.where(origin == centre, scale, np.abs(origin - centre))
+        options += [np.array([origin, share * reach, 1 + 0 * reach]) for share in (1, 0.3, 0.02)]
+    basis = np.linalg.qr(features)[0]
+    scores = []
+    for knots in options:
+        warped = warp(values, knots)
+        squares = (warped - basis @ (basis.T @ warped)) ** 2
+        squares += 0.02 * np.median(squares, axis=0) + 1e-20
+        log_variance = basis @ (basis.T @ np.log(squares))
+        log_variance += np.log((squares / np.exp(log_variance)).mean(axis=0))
+        slopes = 1 / knots[1] / np.hypot(1, knots[2] * (values - knots[0]) / knots[1])
+        scores.append((np.log(slopes) - log_variance / 2).mean(axis=0) - WARP_GAIN * knots[2])
+    return np.array(options)[np.argmax(scores, axis=0), :, np.arange(len(centre))].T
+
+
+@dataclass(frozen=True)
+class ArgumentCoding:
+    """A simulator's flattened arguments, warped and whitened into a network's inputs."""
+
+    knots: np.ndarray
+    centre: np.ndarray
+    rotation: np.ndarray
+
+    @classmethod
+    def fit(cls, arguments: np.ndarray, focus: np.ndarray, n_prior: int) -> "ArgumentCoding":
+        """Warp so that the first `n_prior` rows are symmetric, and whiten the focus."""
+        prior = arguments[: min(n_prior, MAX_WARP_ROWS)]
+        knots = fit_warp(prior, _ends(arguments), np.ones((len(prior), 1)))
+        # Whole numbers would be pulled apart by a warp that rewards their ties.
+        knots[2] *= [len(np.unique(column)) > 20 for column in prior.T]
+        warped = warp(arguments, knots)
+        centre = np.median(warped[focus], axis=0)
+        scale = robust_scale(warped[focus], centre)
+        covariance = trimmed_covariance((warped[focus] - centre) / scale)
+        # An argument that is constant in the focus must still tell the other rows apart.
+        everywhere = np.atleast_2d(np.cov(np.tanh((warped - centre) / scale / 100), rowvar=False))
+        covariance += np.diag(np.diag(covariance) < 1e-12) * np.diag(everywhere) * 1e4
+        return cls(knots, centre, decorrelation(covariance) / scale[:, None])
+
+    def __call__(self, arguments: Any, xp: Any = NUMPY) -> Any:
+        """Return the (rows, inputs) array."""
+        return squash((warp(arguments, self.knots, xp) - self.centre) @ self.rotation, xp)
+
+
+@dataclass(frozen=True)
+class StatisticCoding:
+    """Statistics as whitened residuals from a linear regression on the network's inputs.
+
+    Every step is triangular and increasing, and its Jacobian is free of the parameters, so the
+    likelihood changes only by a constant factor.
+
+    Attributes
+    ----------
+    kept : ndarray of int
+        The statistics that carry information of their own.
+    edges : ndarray of shape (edges, kept)
+        For a statistic with repeated values, the midpoints between them, padded with infinity.
+    knots, centre, rotation : ndarray
+        The warp and the whitening that come before `squash`.
+    slopes, whitening : ndarray
+        The regression, with the intercept last, and the whitening of its residuals.
+    """
+
+    kept: np.ndarray
+    edges: np.ndarray
+    knots: np.ndarray
+    centre: np.ndarray
+    rotation: np.ndarray
+    slopes: np.ndarray
+    whitening: np.ndarray
+
+    @classmethod
+    def fit(
+        cls, statistics: np.ndarray, observed: np.ndarray, inputs: np.ndarray, focus: np.ndarray
+    ) -> "StatisticCoding":
+        """Fit to simulations that succeeded."""
+        kept = informative_columns(statistics)
+        statistics = statistics[:, kept]
+        edges = _cell_edges(np.vstack([statistics, observed[kept]]))
+        near, inputs = statistics[focus], inputs[focus]
+        latest = slice(-MAX_WARP_ROWS, None)
+        features = _polynomial(inputs[latest])
+        # Spreading values over their cells stops a warp from profiting by their ties.
+        low, high = _bounded_cells(near[latest], edges)
+        spread = low + (high - low) * (np.arange(len(low))[:, None] * 0.6180339887 % 1)
+        knots = fit_warp(spread, _ends(statistics), features)
+
+        warped = warp(near, knots)
+        centre = np.median(warped, axis=0)
+        widths = np.median(warp(high, knots) - warp(low, knots), axis=0)
+        scale = np.maximum(robust_scale(warped, centre), widths)
+        covariance = trimmed_covariance((warped - centre) / scale)
+        rotation = _inverse_root(covariance, widths / scale) / scale
+        squashed = squash((warped - centre) @ rotation.T)
+        design = np.column_stack([inputs, np.ones(len(inputs))])
+        gram = design.T @ design + 1e-3 * np.eye(design.shape[1])
+        slopes = np.linalg.solve(gram, design.T @ squashed)
+        covariance = np.atleast_2d(np.cov(squashed - design @ slopes, rowvar=False))
+        whitening = _inverse_root(covariance, widths * np.diag(rotation))
+        return cls(kept, edges, knots, centre, rotation, slopes, whitening)
+
+    def at_zero(self, statistics: np.ndarray) -> Values:
+        """Code statistics as if the inputs were zero. Failures stay NaN."""
+        statistics = statistics[:, self.kept]
+        warped = warp(statistics, self.knots)
+        rotated = (warped - self.centre) @ self.rotation.T
+        squashed = squash(rotated)
+        offsets = []
+        for end in _cells(statistics, self.edges):
+            moved = rotated + (warp(end, self.knots) - warped) * np.diag(self.rotation)
+            offset = (squash(moved) - squashed) * np.diag(self.whitening)
+            offsets.append(np.clip(offset, -OPEN_END, OPEN_END))
+        return Values((squashed - self.slopes[-1]) @ self.whitening.T, *offsets)
+
+    def residuals(self, coded: Values, inputs: Any) -> Values:
+        """Subtract from the result of `at_zero` what the inputs predict."""
+        return coded._replace(values=coded.values - inputs @ (self.slopes[:-1] @ self.whitening.T))
+
+
+def informative_columns(statistics: np.ndarray) -> np.ndarray:
+    """List the statistics that are not constant, linear in earlier ones or monotone in one."""
+    ranks = rankdata(statistics, axis=0)
+    correlation = np.abs(np.corrcoef(np.vstack([ranks, 0 * ranks[0] + len(ranks) / 2]).T))
+    copies = (np.triu(np.atleast_2d(correlation), 1) > 1 - 1e-12).any(axis=0)
+    return np.flatnonzero(~(copies | redundant_columns(statistics[None])))
+
+
+def _ends(values: np.ndarray) -> np.ndarray:
+    return np.array([values.min(axis=0), values.max(axis=0)])
+
+
+def _polynomial(inputs: np.ndarray) -> np.ndarray:
+    """Return the terms of a quadratic, or as many of the first as the rows can support."""
+    leading = inputs[:, :15]
+    rows, columns = np.triu_indices(leading.shape[1], 1)
+    terms = [np.ones(len(inputs)), inputs, inputs**2, leading[:, rows] * leading[:, columns]]
+    return np.column_stack(terms)[:, : max(1, len(inputs) // 10)]
+
+
+def _inverse_root(covariance: np.ndarray, cell_widths: np.ndarray) -> np.ndarray:
+    """Return the triangular whitening of standardised values that are spread over their cells."""
+    floor = cell_widths**2 / 12 + 1e-10 * np.maximum(np.diag(covariance), 1e-4)
+    return np.tril(np.linalg.inv(np.linalg.cholesky(covariance + np.diag(floor))))
+
+
+def _cell_edges(statistics: np.ndarray) -> np.ndarray:
+    """Return the midpoints between the values of each column in which a fiftieth are repeats."""
+    ordered = np.sort(statistics, axis=0)
+    # Equal values may differ by rounding, when their terms were added in another order.
+    distinct = np.diff(ordered, axis=0) > 1e-13 * np.abs(ordered[1:])
+    distinct &= distinct.mean(axis=0) < 0.98
+    midpoints = np.where(distinct, ordered[1:] / 2 + ordered[:-1] / 2, np.inf)
+    return np.sort(midpoints, axis=0)[: distinct.sum(axis=0).max() + 1]
+
+
+def _cells(statistics: np.ndarray, edges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the ends of each value's cell. A continuous value is both of its own ends."""
+    low, high = statistics.copy(), statistics.copy()
+    for column in np.flatnonzero(np.isfinite(edges[0])):
+        ends = np.concatenate([[-np.inf], edges[:, column], [np.inf]])
+        place = np.searchsorted(edges[:, column], statistics[:, column])
+        low[:, column], high[:, column] = ends[place], ends[place + 1]
+    return low, high
+
+
+def _bounded_cells(statistics: np.ndarray, edges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return cells that are centred on their values, and reach the nearer edge."""
+    low, high = _cells(statistics, edges)
+    half = np.minimum(statistics - low, high - statistics)
+    return statistics - half, statistics + half

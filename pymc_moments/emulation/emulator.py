@@ -1,0 +1,311 @@
+"""The entry points of emulation."""
+
+from os import PathLike
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pymc as pm
+import xarray as xr
+from threadpoolctl import threadpool_limits
+
+from pymc_moments.common import RandomSeed, check_count, progress_bar, warn
+from pymc_moments.emulation import storage
+from pymc_moments.emulation.checks import check_emulator, warn_of_faults
+from pymc_moments.emulation.rounds import Posterior, Simulations, run_rounds
+from pymc_moments.emulation.sources import Sources, emulated_model
+from pymc_moments.model import graph
+from pymc_moments.model.problem import Problem
+from pymc_moments.numerics.tempering import Tempered
+from pymc_moments.population.results import posterior_tree
+
+# The share of a budget that checks the emulator, and the bounds on that many simulations.
+CHECK_SHARE = 0.05
+CHECK_SIZES = (40, 1000)
+# Draws that correlate more than this with where they stood before the last moves are suspect.
+MOST_MEMORY = 0.3
+
+
+class Emulator:
+    """The density of a model's simulated statistics, learned as a function of its parameters.
+
+    Make one with `fit` or `load`. It never changes: `extend` returns a new one.
+
+    Attributes
+    ----------
+    check : DataFrame
+        The comparison with fresh simulations from the posterior, one row a statistic.
+
+    Examples
+    --------
+    >>> import pymc as pm
+    >>> import pymc_moments as pmm
+    >>> with pm.Model():
+    ...     mu = pm.Normal("mu", 0, 3)
+    ...     y = pmm.ABC("y", lambda rng, mu: rng.normal(mu, 0.2), mu, observed=1.0)
+    ...     emulator = pmm.Emulator.fit(600, random_seed=1, progressbar=False)
+    >>> emulator.n_simulations
+    600
+    >>> round(float(emulator.sample(random_seed=1).posterior["mu"].std()), 1)
+    0.2
+    """
+
+    def __init__(self, simulations: Simulations, posterior: Posterior, check: pd.DataFrame) -> None:
+        self._simulations, self._posterior, self.check = simulations, posterior, check
+
+    @classmethod
+    def fit(
+        cls,
+        n_simulations: int = 10_000,
+        *,
+        executor: Any = None,
+        store: str | PathLike[str] | None = None,
+        model: pm.Model | None = None,
+        random_seed: RandomSeed = None,
+        progressbar: bool = True,
+    ) -> "Emulator":
+        """Simulate in rounds that follow the posterior. The arguments are those of `emulate`."""
+        sources, rng = _read(model, executor, store), np.random.default_rng(random_seed)
+        return _fit(sources, n_simulations, None, 0, rng, progressbar)[0]
+
+    @classmethod
+    def load(cls, path: str | PathLike[str], model: pm.Model | None = None) -> "Emulator":
+        """Read a saved emulator, for the model and data that it was fitted to.
+
+        It repeats the warnings of its check. A change in the simulator's code goes unnoticed.
+        """
+        emulator = cls(*storage.load(path, _read(model)))
+        warn_of_faults(emulator.check)
+        return emulator
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write the networks and all simulations to a netCDF file."""
+        storage.save(path, self._simulations, self._current(), self.check)
+
+    def extend(
+        self,
+        n_simulations: int,
+        *,
+        executor: Any = None,
+        store: str | PathLike[str] | None = None,
+        random_seed: RandomSeed = None,
+        progressbar: bool = True,
+    ) -> "Emulator":
+        """Run `n_simulations` more, and return an emulator that has learned from old and new."""
+        old = self._current()
+        sources = _read(old.sources.problem.model, executor, store)
+        earlier = self._simulations, Posterior(sources, old.densities, old.cover)
+        # The seed of the first fit must not bring back the same noise.
+        seed = np.random.default_rng(random_seed).integers(2**63)
+        rng = np.random.default_rng([seed, self.n_simulations])
+        return _fit(sources, n_simulations, earlier, 0, rng, progressbar)[0]
+
+    def sample(self, draws: int = 1000, *, random_seed: RandomSeed = None) -> xr.DataTree:
+        """Draw from the emulated posterior, without simulating. See `sample_emulated`."""
+        draws = check_count("draws", draws)
+        with threadpool_limits(1, "blas"):
+            drawn = self._current().draw(draws, np.random.default_rng(random_seed))
+        return self._result(drawn, draws)
+
+    def initvals(self, chains: int = 4, *, random_seed: RandomSeed = None) -> list[dict[str, Any]]:
+        """Return a posterior draw for each chain of ``pm.sample`` to start from."""
+        posterior = self._current()
+        drawn = posterior.draw(check_count("chains", chains), np.random.default_rng(random_seed))
+        values = posterior.sources.problem.values(drawn.points[:chains], deterministics=False)
+        return [{name: value[chain] for name, value in values.items()} for chain in range(chains)]
+
+    def to_model(self) -> pm.Model:
+        """Copy the model, with smooth likelihoods in place of its simulators. See `emulate`."""
+        posterior = self._current()
+        model = emulated_model(posterior.sources, posterior.densities)
+        model.emulator = self
+        return model
+
+    @property
+    def n_simulations(self) -> int:
+        """Simulations run for this emulator, in all."""
+        return sum(map(len, self._simulations.statistics))
+
+    @property
+    def n_failed(self) -> int:
+        """How many of them failed."""
+        return int(sum(np.isnan(rows[:, 0]).sum() for rows in self._simulations.statistics))
+
+    @property
+    def components(self) -> dict[str, int]:
+        """For each likelihood, the number of Gaussians that held-out simulations chose."""
+        parts = zip(self.check.index.unique("likelihood"), self._posterior.densities, strict=True)
+        return {name: density.members[0].mixture.components for name, density in parts}
+
+    def __repr__(self) -> str:
+        return (
+            f"Emulator(n_simulations={self.n_simulations}, n_failed={self.n_failed}, "
+            f"components={self.components})"
+        )
+
+    def _current(self) -> Posterior:
+        if self._posterior.sources.problem.data_changed():
+            raise ValueError(
+                "pm.set_data has changed the model since this emulator was fitted. Set the data "
+                "back, or fit a new one."
+            )
+        return self._posterior
+
+    def _result(self, drawn: Tempered, draws: int) -> xr.DataTree:
+        if drawn.memory > MOST_MEMORY:
+            warn(
+                "The sampler mixed poorly on the emulated posterior, so the draws may miss part of "
+                "it. Use NUTS instead: pm.sample(model=pmm.emulate(...))."
+            )
+        problem, points = self._posterior.sources.problem, drawn.points[:draws]
+        tree = posterior_tree(problem, points)
+        lp = self._posterior.log_density()(points)
+        tree["sample_stats"] = xr.Dataset(
+            {"lp": (("chain", "draw"), lp[None])}, coords={"chain": [0], "draw": np.arange(draws)}
+        )
+        tree["emulator_check"] = storage.check_dataset(self.check)
+        for node in (tree, tree["sample_stats"]):
+            node.attrs.update(n_simulations=self.n_simulations, n_failed_simulations=self.n_failed)
+        return tree
+
+
+def sample_emulated(
+    draws: int = 1000,
+    *,
+    n_simulations: int = 10_000,
+    executor: Any = None,
+    store: str | PathLike[str] | None = None,
+    model: pm.Model | None = None,
+    random_seed: RandomSeed = None,
+    progressbar: bool = True,
+) -> xr.DataTree:
+    """Sample a model's posterior under a synthetic likelihood learned across parameter values.
+
+    The model may hold `ABC` or `SyntheticLikelihood` variables. Only their simulators, summaries
+    and data count: the target is the posterior given the statistics, with no kernel or epsilon.
+
+    Parameters
+    ----------
+    draws : int
+        The number of draws, which are nearly independent and cost no simulations.
+    n_simulations, executor, store, model, random_seed, progressbar
+        As in `emulate`.
+
+    Returns
+    -------
+    DataTree
+        ``posterior`` holds one chain, and ``emulator_check`` the table of `Emulator.check`.
+        ``attrs`` has ``n_simulations`` and ``n_failed_simulations``.
+
+    Examples
+    --------
+    >>> import pymc as pm
+    >>> import pymc_moments as pmm
+    >>> with pm.Model():
+    ...     rate = pm.Gamma("rate", 2, 0.5)
+    ...     y = pmm.ABC("y", lambda rng, rate: rng.poisson(10 * rate), rate, observed=40)
+    ...     idata = pmm.sample_emulated(n_simulations=600, random_seed=1, progressbar=False)
+    >>> round(float(idata.posterior["rate"].mean()))
+    4
+    """
+    draws = check_count("draws", draws)
+    sources, rng = _read(model, executor, store), np.random.default_rng(random_seed)
+    emulator, drawn = _fit(sources, n_simulations, None, draws, rng, progressbar)
+    return emulator._result(drawn, draws)
+
+
+def emulate(
+    n_simulations: int = 10_000,
+    *,
+    executor: Any = None,
+    store: str | PathLike[str] | None = None,
+    model: pm.Model | None = None,
+    random_seed: RandomSeed = None,
+    progressbar: bool = True,
+) -> pm.Model:
+    """Copy a model, replacing each simulator likelihood with a smooth one learned from it.
+
+    The statistics are modelled as a Gaussian mixture whose weights, means and covariances depend
+    on the parameters. Simulations follow the posterior, so the fit is good there and rough
+    elsewhere. A last batch checks it, and a `MomentsWarning` reports any fault.
+
+    Parameters
+    ----------
+    n_simulations : int
+        A hard cap, which covers the check and is shared equally among the likelihoods.
+    executor : optional
+        Where simulations run. By default, in this process.
+    store : path, optional
+        Where simulations are kept, so that the same call with the same seed can resume.
+    model : pm.Model, optional
+        By default, the model in context. It is left unchanged.
+    random_seed : int or Generator, optional
+    progressbar : bool
+
+    Returns
+    -------
+    pm.Model
+        Each likelihood is a potential of the same name, known up to a constant. The attribute
+        ``emulator`` holds the `Emulator`, to save or extend.
+
+    Examples
+    --------
+    >>> import pymc as pm
+    >>> import pymc_moments as pmm
+    >>> with pm.Model():
+    ...     mu = pm.Normal("mu", 0, 3)
+    ...     y = pmm.ABC("y", lambda rng, mu: rng.normal(mu, 0.2), mu, observed=1.0)
+    ...     smooth = pmm.emulate(600, random_seed=1, progressbar=False)
+    >>> smooth.potentials
+    [y]
+    """
+    sources, rng = _read(model, executor, store), np.random.default_rng(random_seed)
+    return _fit(sources, n_simulations, None, 0, rng, progressbar)[0].to_model()
+
+
+def _read(model: pm.Model | None, executor: Any = None, store: Any = None) -> Sources:
+    model = pm.modelcontext(model)
+    graph.require_simulator_likelihoods(model)
+    return Sources(Problem(model, executor=executor))
+
+
+def _fit(
+    sources: Sources,
+    n_simulations: int,
+    earlier: tuple[Simulations, Posterior] | None,
+    draws: int,
+    rng: np.random.Generator,
+    progressbar: bool,
+) -> tuple[Emulator, Tempered]:
+    """Spend a budget on rounds and a check. Return the emulator, and the draws that checked it."""
+    problem = sources.problem
+    n_points, n_pairs = _split_budget(sources, n_simulations)
+    # The matrices are too small for threads, whose number would also change the rounding.
+    with threadpool_limits(1, "blas"), progress_bar(progressbar) as bar:
+        task = bar.add_task("Emulating", total=n_points + 2 * n_pairs, status="")
+
+        def report(done: int, status: str) -> None:
+            bar.update(task, completed=done, status=status)
+
+        trained, posterior = run_rounds(sources, n_points, earlier, rng, report)
+        report(n_points, "checking")
+        drawn = posterior.draw(draws, rng)
+        fresh = Simulations.run(problem, np.repeat(drawn.points[-n_pairs:], 2, axis=0), rng)
+        check = check_emulator(posterior, trained, fresh, rng)
+        report(n_points + 2 * n_pairs, f"{problem.n_simulations:,} simulations")
+    warn_of_faults(check)
+    return Emulator(trained.then(fresh), posterior, check), drawn
+
+
+def _split_budget(sources: Sources, n_simulations: int) -> tuple[int, int]:
+    """Return the points to learn from, and the pairs of simulations to check with."""
+    likelihoods = sources.problem.likelihoods
+    n_points = check_count("n_simulations", n_simulations) // len(likelihoods)
+    fewest = CHECK_SIZES[0] + 3 * max(sources.fewest_successes)
+    if n_points < fewest:
+        raise ValueError(
+            f"n_simulations={n_simulations} is too few to learn and check an emulator of this "
+            f"model. Use at least {fewest * len(likelihoods)}, and preferably many times that."
+        )
+    n_pairs = int(np.clip(CHECK_SHARE * n_points, *CHECK_SIZES)) // 2
+    return n_points - 2 * n_pairs, n_pairs

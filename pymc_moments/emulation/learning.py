@@ -1,0 +1,148 @@
+"""Learning the density of one simulator's statistics as a function of its arguments."""
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.special import ndtri, softmax
+
+from pymc_moments.emulation.coding import ArgumentCoding, StatisticCoding
+from pymc_moments.numerics.conditional_mixture import NUMPY, Mixture, Values, log_sum_exp
+from pymc_moments.numerics.network import Network, train
+
+HIDDEN = (64, 64, 64)
+COMPONENT_COUNTS = (1, 2, 4, 8, 16)
+# Bounds on the cost of a training step: entries of U in a component, and outputs in all.
+MAX_ENTRIES = 1300
+MAX_OUTPUTS = 1400
+# Each network is judged on a different one of this many parts of the simulations.
+FOLDS = 8
+ENSEMBLE_SIZE = 4
+# What another size must gain on held-out simulations, in nats each.
+SIZE_GAIN = 0.01
+# Simulations outside the focus together count for at most this share of those inside it.
+FAR_WEIGHT = 0.2
+
+
+class Member(NamedTuple):
+    """One network of an ensemble, with the form of the mixture that it describes."""
+
+    mixture: Mixture
+    network: Network
+
+
+@dataclass(frozen=True)
+class LearnedDensity:
+    """The mean of several mixture density networks, which is itself a Gaussian mixture.
+
+    The first member has the size that did best on held-out simulations.
+    """
+
+    arguments: ArgumentCoding
+    statistics: StatisticCoding
+    members: tuple[Member, ...]
+
+    def log_density(self, arguments: Any, coded: Values, xp: Any = NUMPY) -> Any:
+        """Return a log-likelihood for each row of arguments, given ``statistics.at_zero(...)``."""
+        inputs = self.arguments(arguments, xp)
+        residuals = self.statistics.residuals(coded, inputs)
+        # Single precision halves the cost of sampling, but gradient methods need double.
+        inputs = inputs.astype("float32" if xp is NUMPY else "float64")
+        each = [m.log_density(network(inputs, xp), residuals, xp) for m, network in self.members]
+        return log_sum_exp(xp.stack(each, axis=-1), xp) - np.log(len(each))
+
+    def normal_scores(
+        self, arguments: np.ndarray, statistics: np.ndarray, rng: np.random.Generator
+    ) -> np.ndarray:
+        """Return residuals that are independent standard normals if the density is right."""
+        inputs = self.arguments(arguments)
+        residuals = self.statistics.residuals(self.statistics.at_zero(statistics), inputs)
+        uniforms = rng.random(residuals.values.shape)
+        each = [m.chain_cdf(network(inputs), residuals, uniforms) for m, network in self.members]
+        cdfs, log_weights = zip(*each, strict=True)
+        return ndtri(np.clip((softmax(log_weights, axis=0) * cdfs).sum(axis=0), 1e-4, 1 - 1e-4))
+
+
+def learn_density(
+    arguments: np.ndarray,
+    statistics: np.ndarray,
+    observed: np.ndarray,
+    focus: np.ndarray,
+    n_prior: int,
+    components: int,
+    thorough: bool,
+    rng: np.random.Generator,
+) -> LearnedDensity:
+    """Fit an ensemble by maximum likelihood, choosing its size on held-out simulations.
+
+    Parameters
+    ----------
+    arguments, statistics : ndarray
+        One row a simulation. The first `n_prior` come from the prior, and failures are NaN.
+    observed : ndarray
+    focus : ndarray of bool
+        The rows near the posterior. Choosing them by their arguments leaves the fit unbiased.
+    n_prior : int
+    components : int
+        The size at which the search starts.
+    thorough : bool
+        Whether this is the final fit. One that only guides a round tries just two sizes.
+    rng : Generator
+    """
+    succeeded = ~np.isnan(statistics[:, 0])
+    argument_coding = ArgumentCoding.fit(arguments, focus, n_prior)
+    inputs = argument_coding(arguments)
+    coding = StatisticCoding.fit(
+        statistics[succeeded], observed, inputs[succeeded], focus[succeeded]
+    )
+    residuals = coding.residuals(coding.at_zero(statistics), inputs)
+    weights = np.where(focus, 1.0, min(1.0, FAR_WEIGHT * focus.sum() / max((~focus).sum(), 1)))
+    # Dealing the rows out in this order gives every fold its share of the focus and the failures.
+    folds = np.argsort(np.lexsort((rng.random(len(focus)), succeeded, focus))) % FOLDS
+
+    def fit(mixture: Mixture, fold: int) -> tuple[float, Member]:
+        outputs = mixture.initial_outputs(np.average(~succeeded, weights=weights), rng)
+        network, loss = train(
+            Network.initial((inputs.shape[1], *HIDDEN, mixture.n_outputs), rng, outputs),
+            inputs,
+            mixture.loss(residuals),
+            folds == fold,
+            rng,
+            weights=weights,
+            paces=mixture.paces,
+            max_steps=_max_steps(mixture, len(inputs), thorough),
+        )
+        return loss, Member(mixture, network)
+
+    ladder = _ladder(len(coding.kept))
+    start = int(np.argmin([abs(mixture.components - components) for mixture in ladder]))
+    tried, best = {start: fit(ladder[start], 0)}, start
+    for step in (1, -1):
+        while (thorough or len(tried) < 2) and 0 <= best + step < len(ladder):
+            if (rival := best + step) in tried:
+                break
+            tried[rival] = fit(ladder[rival], 0)
+            if tried[rival][0] + step * SIZE_GAIN > tried[best][0]:
+                break
+            best = rival
+    lowest, winner = tried.pop(best)
+    # A rival that is nearly as good makes different errors, which the mean then reduces.
+    margin = 3 * SIZE_GAIN if thorough else np.inf
+    members = [winner, *(member for loss, member in tried.values() if loss < lowest + margin)]
+    if thorough:
+        members += [fit(winner.mixture, fold)[1] for fold in range(1, ENSEMBLE_SIZE)]
+    return LearnedDensity(argument_coding, coding, tuple(members))
+
+
+def _ladder(dimension: int) -> list[Mixture]:
+    """List the mixtures that are affordable, from the smallest up."""
+    full = dimension * (dimension - 1) // 2 <= MAX_ENTRIES
+    single = Mixture(1, dimension, dimension - 1 if full else MAX_ENTRIES // dimension)
+    larger = [replace(single, components=count) for count in COMPONENT_COUNTS[1:]]
+    return [single, *(mixture for mixture in larger if mixture.n_outputs <= MAX_OUTPUTS)]
+
+
+def _max_steps(mixture: Mixture, n_rows: int, thorough: bool) -> int:
+    """Bound the work of one fit by counts alone, so that timing never decides a result."""
+    cost = 1 + mixture.n_outputs / 500 + mixture.components * mixture.dimension / 150
+    return int((0.7 * n_rows + 1000) / cost / (1 if thorough else 3))

@@ -1,0 +1,208 @@
+"""Rounds of simulation that follow the emulated posterior."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from pymc_moments.emulation.coding import informative_columns
+from pymc_moments.emulation.learning import LearnedDensity, learn_density
+from pymc_moments.emulation.sources import Sources
+from pymc_moments.model.problem import Problem
+from pymc_moments.numerics.mixture import StudentMixture, blend
+from pymc_moments.numerics.proposals import defended
+from pymc_moments.numerics.tempering import LogDensity, Tempered, temper
+from pymc_moments.population.groups import whole_group
+from pymc_moments.simulation.streams import new_key
+
+# Rounds draw from prior × likelihood to this power. The wider spread pins down slopes, covers
+# the emulator's own error, and keeps minor modes supplied with simulations.
+ROUND_POWER = 0.5
+MAX_ROUNDS = 7
+ROUND_PARTICLES = 1500
+FINAL_PARTICLES = 4000
+
+
+@dataclass(frozen=True)
+class Simulations:
+    """Everything simulated so far.
+
+    Attributes
+    ----------
+    points : ndarray of shape (rows, coordinates)
+    statistics : list of ndarray
+        For each likelihood, a (rows, statistics) array, with NaN for failures.
+    rounds : ndarray of int
+        The round of each row. Round 0 is drawn from the prior.
+    """
+
+    points: np.ndarray
+    statistics: list[np.ndarray]
+    rounds: np.ndarray
+
+    @classmethod
+    def run(cls, problem: Problem, points: np.ndarray, rng: np.random.Generator) -> "Simulations":
+        """Simulate every likelihood once at each point."""
+        found = [problem.statistics(lik, points, new_key(rng))[:, 0] for lik in problem.likelihoods]
+        return cls(points, found, np.zeros(len(points), int))
+
+    def then(self, later: "Simulations") -> "Simulations":
+        """Append further rounds."""
+        return Simulations(
+            np.concatenate([self.points, later.points]),
+            [np.concatenate(pair) for pair in zip(self.statistics, later.statistics, strict=True)],
+            np.concatenate([self.rounds, later.rounds + self.rounds.max() + 1]),
+        )
+
+
+class Posterior:
+    """A problem's exact terms times its learned likelihoods.
+
+    Attributes
+    ----------
+    densities : list of LearnedDensity
+    cover : StudentMixture
+        Where sampling starts. It covers the prior, and every mode that is known.
+    """
+
+    def __init__(
+        self, sources: Sources, densities: Sequence[LearnedDensity], cover: StudentMixture
+    ) -> None:
+        self.sources, self.densities, self.cover = sources, list(densities), cover
+        self._observed = [
+            density.statistics.at_zero(likelihood.simulation.observed[None])
+            for density, likelihood in zip(densities, sources.problem.likelihoods, strict=True)
+        ]
+
+    def log_likelihoods(self, points: np.ndarray) -> np.ndarray:
+        """Return a (likelihoods, points) array, for points inside the prior's support."""
+        parts = zip(self.densities, self.sources(points), self._observed, strict=True)
+        with np.errstate(all="ignore"):
+            values = np.array([density.log_density(*given) for density, *given in parts])
+        return np.where(np.isnan(values), -np.inf, values)
+
+    def log_density(self, power: float = 1.0) -> LogDensity:
+        """Make the unnormalised log posterior, with the learned likelihoods to some power."""
+
+        def log_density(points: np.ndarray) -> np.ndarray:
+            values = self.sources.problem.log_density(points)
+            inside = np.flatnonzero(values > -np.inf)
+            for start in range(0, len(inside), 500):  # a chunk stays in the processor's cache
+                rows = inside[start : start + 500]
+                values[rows] += power * self.log_likelihoods(points[rows]).sum(axis=0)
+            return values
+
+        return log_density
+
+    def draw(self, size: int, rng: np.random.Generator) -> Tempered:
+        """Return at least `size` nearly independent draws."""
+        return temper(self.log_density(), self.cover, max(size, FINAL_PARTICLES), rng, (8, 100))
+
+
+def run_rounds(
+    sources: Sources,
+    n_points: int,
+    earlier: tuple[Simulations, Posterior] | None,
+    rng: np.random.Generator,
+    report: Callable[[int, str], None],
+) -> tuple[Simulations, Posterior]:
+    """Simulate at `n_points` more points, and return all simulations with the final fit."""
+    problem = sources.problem
+    prior = whole_group(problem, rng)
+    needed = sources.fewest_successes
+    n_rounds = int(np.clip(n_points // (2 * max(needed) + 150), 1, MAX_ROUNDS))
+    sizes = [len(part) for part in np.array_split(np.arange(n_points), n_rounds)]
+    simulations, posterior = earlier or (None, None)
+    for index, size in enumerate(sizes):
+        report(sum(sizes[:index]), f"round {index + 1} of {n_rounds}")
+        count = max(size, ROUND_PARTICLES)
+        if posterior is not None:
+            drawn = temper(posterior.log_density(ROUND_POWER), posterior.cover, count, rng, (3, 8))
+            points, cover = drawn.points, _remembering(posterior.cover, drawn.fit, prior.broad)
+        elif prior.proper:
+            drawn = temper(problem.log_density, prior.broad, count, rng, (3, 8))
+            points, cover = drawn.points, defended(drawn.fit, prior.broad)
+        else:
+            points, cover = prior.broad.draw(20 * count, rng), prior.broad
+            points = points[problem.log_density(points) > -np.inf][:count]
+        fresh = Simulations.run(problem, points[:size], rng)
+        simulations = fresh if simulations is None else simulations.then(fresh)
+        is_last = index == n_rounds - 1
+        if posterior is None and not _can_learn(problem, simulations, needed, is_last):
+            simulations.rounds[:] = 0
+            continue
+        if is_last:
+            report(n_points, "final fit")
+        densities = _learn(sources, simulations, posterior, points, needed, is_last, rng)
+        posterior = Posterior(sources, densities, cover)
+    assert simulations is not None
+    assert posterior is not None
+    return simulations, posterior
+
+
+def _remembering(
+    cover: StudentMixture, latest: StudentMixture, broad: StudentMixture
+) -> StudentMixture:
+    """Keep a fading trace of earlier rounds, so that one poor fit cannot lose a mode for good."""
+    return blend([defended(latest, broad), cover], [0.7, 0.3])
+
+
+def _can_learn(
+    problem: Problem, simulations: Simulations, needed: Sequence[int], is_last: bool
+) -> bool:
+    """Tell whether the prior has given enough. At the end of the budget, refuse if it has not."""
+    parts = zip(problem.likelihoods, simulations.statistics, needed, strict=True)
+    for likelihood, statistics, fewest in parts:
+        succeeded = statistics[~np.isnan(statistics[:, 0])]
+        if len(succeeded) < fewest:
+            fault = (
+                f"Only {len(succeeded)} of {len(statistics)} simulations of {likelihood.name!r} "
+                f"gave finite statistics, and an emulator needs {fewest}. Fix the simulator, "
+                "narrow the prior to where it works, or raise n_simulations."
+            )
+        elif len(informative_columns(succeeded)) == 0:
+            fault = (
+                f"Every statistic of {likelihood.name!r} was constant in {len(succeeded)} "
+                "simulations. Give a summary that responds to the parameters, or narrow the prior."
+            )
+        else:
+            continue
+        if is_last:
+            raise ValueError(fault)
+        return False
+    return True
+
+
+def _learn(
+    sources: Sources,
+    simulations: Simulations,
+    previous: Posterior | None,
+    proposed: np.ndarray,
+    needed: Sequence[int],
+    thorough: bool,
+    rng: np.random.Generator,
+) -> list[LearnedDensity]:
+    """Fit each likelihood, with its focus where the previous fit rates it as high as `proposed`."""
+    n_prior, densities = int((simulations.rounds == 0).sum()), []
+    ratings = np.zeros((len(needed), len(simulations.points)))
+    bars = np.zeros(len(needed))
+    if previous is not None:
+        ratings = previous.log_likelihoods(simulations.points)
+        bars = np.quantile(previous.log_likelihoods(proposed), 0.02, axis=1)
+    for index, arguments in enumerate(sources(simulations.points)):
+        statistics, rating = simulations.statistics[index], ratings[index]
+        lowest_needed = np.sort(rating[~np.isnan(statistics[:, 0])])[-needed[index]]
+        usable = np.isfinite(arguments).all(axis=1)
+        densities.append(
+            learn_density(
+                arguments[usable],
+                statistics[usable],
+                sources.problem.likelihoods[index].simulation.observed,
+                rating[usable] >= min(bars[index], lowest_needed),
+                n_prior,
+                previous.densities[index].members[0].mixture.components if previous else 1,
+                thorough,
+                rng,
+            )
+        )
+    return densities
