@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy.fft import next_fast_len
-from scipy.signal.windows import tukey
 
 from pymc_moments.generative.signals import Array, mirror_counts, namespace, power
 
@@ -18,9 +17,7 @@ MODULATION_Q = 2
 OCTAVE_CENTERS = 100 / 2.0 ** np.arange(6, -1, -1)
 # A band is sampled at this multiple of its width or more, since compressing its envelope adds
 # harmonics that would alias.
-OVERSAMPLING = 4
-# The FFT joins the sound's end to its start. Fades of this many seconds keep that from clicking.
-FADE = 0.002
+OVERSAMPLING = 3
 # Silence lies 60 dB under the sound's power. Rumble below 50 Hz, which is hard to hear however
 # strong, is left out of that power.
 SILENCE, RUMBLE = 1e-6, 50
@@ -36,7 +33,6 @@ class BandGroup(NamedTuple):
 class Cochlea(NamedTuple):
     """Every filter for sounds of one length and sample rate."""
 
-    fade: Array  # (samples,)
     hearing: Array  # (bins,): turns the power of the spectrum into variance without rumble
     groups: tuple[BandGroup, ...]
     modulation: Array  # (filters, envelope bins): power gains, counting negative frequencies
@@ -108,7 +104,6 @@ def build_cochlea(length: int, rate: float, slowest: float) -> Cochlea:
         octaves = _half_cosine(np.log2(hertz / OCTAVE_CENTERS[:, None]))
     hearing = 1 - 1 / (1 + (np.fft.rfftfreq(length, 1 / rate) / RUMBLE) ** 4)
     return Cochlea(
-        fade=tukey(length, 2 * FADE / duration),
         hearing=hearing * mirror_counts(length) / length**2,
         groups=_band_groups(length, rate, n_frames),
         modulation=modulation**2 * mirror_counts(n_frames),
@@ -119,7 +114,7 @@ def build_cochlea(length: int, rate: float, slowest: float) -> Cochlea:
 def listen(signal: Array, cochlea: Cochlea) -> Response:
     """Split a sound into bands, and take their compressed envelopes."""
     xp = namespace(signal)
-    spectrum = xp.fft.rfft((signal - signal.mean()) * cochlea.fade)
+    spectrum = xp.fft.rfft(signal - signal.mean())
     silence = SILENCE * (power(spectrum) * cochlea.hearing).sum()
     n_bins = cochlea.octaves.shape[1]
     variances, envelopes = [], []

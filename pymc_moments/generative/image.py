@@ -24,13 +24,18 @@ from pymc_moments.generative.matching import (
     check_output_size,
     compile_loss,
     match,
+    noise_stream,
     resolve_weights,
 )
 from pymc_moments.generative.pyramid import Pyramid, build_pyramid, frequencies, lowpass_gain
 from pymc_moments.generative.signals import Array, Families, namespace, power
 
-# Noise that starts weaker than the target is seldom clipped before it has found its shape.
+# Noise that starts weaker than the target seldom leaves its range.
 START_CONTRAST = 0.5
+# Few pixels leave the range, so their mean square needs a large weight to count.
+RANGE_WEIGHT = 10
+# The spread of a band with less than this share of the image's is matched in absolute terms.
+FAINT = 0.05
 
 
 class _Canvas(NamedTuple):
@@ -85,15 +90,16 @@ def synthesize_image(
     -------
     Synthesis
         Its ``signal`` has the image's channels, units and dtype. Its ``errors`` are measured
-        before rounding to that dtype.
+        before the final clipping to the range and rounding to the dtype.
 
     Examples
     --------
     >>> import pymc_moments as pmm
     >>> from skimage.data import gravel
-    >>> result = pmm.synthesize_image(gravel()[:32, :32], (64, 64), progressbar=False)
+    >>> patch = gravel()[:48, :48]
+    >>> result = pmm.synthesize_image(patch, (32, 160), random_seed=0, progressbar=False)
     >>> result.signal.shape, result.signal.dtype
-    ((64, 64), dtype('uint8'))
+    ((32, 160), dtype('uint8'))
     """
     channels = as_channels(image)
     n_scales = choose_scales(channels.shape[1:], n_scales)
@@ -116,7 +122,7 @@ def synthesize_image(
         high=target.max((1, 2), keepdims=True),
         pyramid=build_pyramid(size, n_scales),
     )
-    noise = np.random.default_rng(random_seed).standard_normal((len(axes), *size), np.float32)
+    noise = noise_stream(random_seed).standard_normal((len(axes), *size), np.float32)
     result = match(
         _bind(goal, canvas),
         START_CONTRAST * noise,
@@ -139,16 +145,15 @@ def _goal(
     target: np.ndarray, axes: np.ndarray, n_scales: int, weights: Mapping[str, float] | None
 ) -> Goal:
     values = measure_image(target, axes, build_pyramid(target.shape[1:], n_scales))
-    del values["pixel_range"]  # Clipping holds it.
+    values["pixel_range"] = np.zeros(())  # No excess: see _measure.
     scales = {}
     for name, value in values.items():
-        if name.endswith(("variance", "std")):
-            scales[name] = value
-        else:
-            scales[name] = np.maximum(np.abs(value), 1)
+        least = FAINT**2 if name.endswith("variance") else FAINT if name.endswith("std") else 1
+        scales[name] = np.maximum(np.abs(value), least)
     # Equal weights on families slow the large ones down, and equal weights on statistics the
     # small ones. This lies midway.
     defaults = {name: value.size**0.5 for name, value in values.items()}
+    defaults["pixel_range"] = RANGE_WEIGHT
     return Goal(values, scales, resolve_weights(defaults, weights))
 
 
@@ -173,11 +178,15 @@ def _step_gain(component: np.ndarray, size: tuple[int, ...], n_scales: int) -> n
 def _paint(noise: Array, canvas: _Canvas) -> Array:
     xp = namespace(noise)
     components = xp.fft.irfft2(xp.fft.rfft2(noise) * canvas.gains, noise.shape[1:])
-    return xp.clip(xp.tensordot(canvas.axes.T, components, 1), canvas.low, canvas.high)
+    return xp.tensordot(canvas.axes.T, components, 1)
 
 
 def _measure(noise: Array, canvas: _Canvas) -> Families:
-    return measure_image(_paint(noise, canvas), canvas.axes, canvas.pyramid)
+    channels = _paint(noise, canvas)
+    # The minimum and maximum would move one pixel a step, and clipping would freeze pixels for
+    # good. So every pixel outside the target's range is pulled back by its excess.
+    excess = channels - channels.clip(canvas.low, canvas.high)
+    return measure_image(channels, canvas.axes, canvas.pyramid) | {"pixel_range": excess}
 
 
 _bind = compile_loss(_measure)

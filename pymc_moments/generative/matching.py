@@ -13,7 +13,7 @@ import optax
 import pandas as pd
 from scipy.optimize import line_search
 
-from pymc_moments.common import check_choice, check_count, progress_bar, warn
+from pymc_moments.common import RandomSeed, check_choice, check_count, progress_bar, warn
 from pymc_moments.generative.signals import Array, Families
 
 MEMORY = 20
@@ -42,7 +42,9 @@ class Synthesis:
     Examples
     --------
     >>> import pymc_moments as pmm
-    >>> result = pmm.synthesize([1, 2, 9], lambda x: (x**3).mean(), progressbar=False)
+    >>> def cube(x):
+    ...     return (x**3).mean()
+    >>> result = pmm.synthesize([1, 2, 9], cube, random_seed=0, progressbar=False)
     >>> result.converged, result.signal.shape
     (True, (3,))
     """
@@ -104,11 +106,17 @@ def resolve_weights(
     return resolved
 
 
+def noise_stream(random_seed: RandomSeed) -> np.random.Generator:
+    """Derive a stream of its own, or a target simulated from the same seed would be copied."""
+    return np.random.default_rng(np.random.default_rng(random_seed).integers(2**63))
+
+
 def check_output_size(n_values: float, remedy: str) -> None:
     """Refuse an output that would exhaust an ordinary machine's memory."""
     if n_values > MAX_VALUES:
         raise ValueError(
-            f"The output would hold {n_values:,.0f} values, and the limit is {MAX_VALUES:,}. {remedy}"
+            f"The output would hold {n_values:,.0f} values, and the limit is {MAX_VALUES:,}. "
+            + remedy
         )
 
 
@@ -190,6 +198,11 @@ def _descend(objective: Objective, noise: np.ndarray) -> Iterator[Point]:
         raise ValueError(
             "The loss or its gradient is NaN or infinite at the starting noise. Look for a root, "
             "logarithm or division at zero in the statistics, in either branch of a jnp.where too."
+        )
+    if point.loss > 0 and not point.gradient.any():
+        raise ValueError(
+            "The statistics have no gradient with respect to the signal. Replace counts and "
+            "thresholds with smooth versions, such as jax.nn.sigmoid."
         )
     yield point
     while True:

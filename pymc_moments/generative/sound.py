@@ -16,10 +16,11 @@ from pymc_moments.generative.matching import (
     check_output_size,
     compile_loss,
     match,
+    noise_stream,
     resolve_weights,
 )
 from pymc_moments.generative.signals import Array, Families, namespace, power
-from pymc_moments.generative.sound_model import as_mono, cochlea_for, measure_sound
+from pymc_moments.generative.sound_model import as_mono, cochlea_for, measure_sound, mend_seam
 
 # The levels and the slow modulations are the last to settle under equal weights.
 DEFAULT_WEIGHTS = {"envelope_mean": 10, "modulation_power": 3}
@@ -81,19 +82,19 @@ def synthesize_sound(
     --------
     >>> import numpy as np
     >>> import pymc_moments as pmm
-    >>> crackle = np.random.default_rng(0).standard_t(3, 2000)
-    >>> result = pmm.synthesize_sound(crackle, 2000, tolerance=0.1, progressbar=False)
-    >>> result.signal.shape, bool(result.snr.min() >= 20)
-    ((2000,), True)
+    >>> crackle = np.random.default_rng(0).standard_t(3, 8000)
+    >>> result = pmm.synthesize_sound(crackle, 4000, random_seed=0, progressbar=False)
+    >>> result.signal.shape, bool(result.snr.min() >= 30)
+    ((8000,), True)
     """
     mono = as_mono(signal, rate)
     length = len(mono) if duration is None else _count_samples(duration, rate)
     check_output_size(length, "Pass a shorter duration, and loop the result.")
     size = max(length, min(len(mono), round(float(rate) / MODULATION_CENTERS[0])))
 
-    target = (mono - mono.mean()) / mono.std()
+    target = mend_seam((mono - mono.mean()) / mono.std(), rate)
     goal = _goal(target, rate, weights)
-    gain, noise = _start(target, size, rate, np.random.default_rng(random_seed))
+    gain, noise = _start(target, size, rate, noise_stream(random_seed))
     voice = _Voice(gain, cochlea_for(target, rate, size))
     result = match(
         _bind(goal, voice),
@@ -125,20 +126,21 @@ def _start(
     target: np.ndarray, length: int, rate: float, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return a filter and noise that together give the target's smoothed spectrum."""
-    spectrum = power(np.fft.rfft(target * cochlea_for(target, rate).fade)) / len(target)
+    spectrum = power(np.fft.rfft(target)) / len(target)
     old, new = band_positions(len(target), rate), band_positions(length, rate)
     _, cell, counts = np.unique(
         (POINTS_PER_BAND * old).round(), return_inverse=True, return_counts=True
     )
     centers, density = (np.bincount(cell, values) / counts for values in (old, spectrum))
-    amplitude = np.exp(np.interp(new, centers, np.log(density + SILENCE / 10) / 2))
-    amplitude[0] = 0
-    # A wide band averages over more values, so each of them moves its statistics less. Larger
-    # steps there, from weaker noise, make up for that.
+    density = np.exp(np.interp(new, centers, np.log(density + SILENCE / 10)))
+    # Steps follow the spectrum, but empty bands must be able to move too. And a wide band averages
+    # over more values, so it needs larger steps to move its statistics as far.
     widths = np.bincount(new.round().astype(int))
-    step = np.interp(new, np.arange(len(widths)), widths / widths.mean()) ** (1 / 3)
-    noise = np.fft.irfft(np.fft.rfft(rng.standard_normal(length)) / step, length)
-    return amplitude * step, noise.astype(np.float32)
+    width = np.interp(new, np.arange(len(widths)), widths / widths.mean())
+    gain = np.sqrt(density + 100 * SILENCE) * np.cbrt(width)
+    noise = np.fft.irfft(np.fft.rfft(rng.standard_normal(length)) * np.sqrt(density) / gain, length)
+    gain[0] = 0
+    return gain, noise.astype(np.float32)
 
 
 def _play(noise: Array, voice: _Voice) -> Array:

@@ -20,6 +20,7 @@ BAND_OFFSETS = (1, 2, 3, 5, 8, 11, 16, 21)
 MODULATION_OFFSETS = (1, 2)
 # An envelope that varies by less than this share of its mean counts as steady.
 STEADY = 1e-3
+FADE_SECONDS = 0.01
 MIN_DURATION, MIN_RATE, MAX_CHANNELS = 0.5, 1000, 8
 
 
@@ -52,7 +53,7 @@ def sound_statistics(signal: ArrayLike, rate: float) -> Families:
     (32, 20)
     """
     mono = as_mono(signal, rate)
-    return measure_sound(mono, cochlea_for(mono, rate))
+    return measure_sound(mend_seam(mono, rate), cochlea_for(mono, rate))
 
 
 def cochleagram(signal: ArrayLike, rate: float) -> Array:
@@ -76,7 +77,7 @@ def cochleagram(signal: ArrayLike, rate: float) -> Array:
     (32, 400)
     """
     mono = as_mono(signal, rate)
-    return _waveforms(listen(mono, cochlea_for(mono, rate)).envelopes)
+    return _waveforms(listen(mend_seam(mono, rate), cochlea_for(mono, rate)).envelopes)
 
 
 def cochlea_for(mono: Array, rate: float, length: int | None = None) -> Cochlea:
@@ -111,6 +112,19 @@ def as_mono(signal: Array, rate: float) -> Array:
             "measure. Use a recording with sound in it."
         )
     return mono
+
+
+def mend_seam(mono: Array, rate: float) -> Array:
+    """Fade a sound in and out if the FFT, which joins its ends, would hear a click there.
+
+    The join counts as a click if it bends much more sharply than any point of the sound itself.
+    """
+    xp = namespace(mono)
+    bends = xp.abs(xp.roll(mono, 1) - 2 * mono + xp.roll(mono, -1))
+    is_click = xp.maximum(bends[0], bends[-1]) > 1.5 * bends[1:-1].max()
+    seconds_in = np.minimum(np.arange(len(mono)), np.arange(len(mono))[::-1]) / rate
+    fade = np.sin(np.pi / 2 * np.minimum(seconds_in / FADE_SECONDS, 1)) ** 2
+    return xp.where(is_click, (mono - mono.mean()) * fade, mono)
 
 
 def measure_sound(signal: Array, cochlea: Cochlea) -> Families:

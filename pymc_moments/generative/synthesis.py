@@ -16,6 +16,7 @@ from pymc_moments.generative.matching import (
     check_output_size,
     compile_loss,
     match,
+    noise_stream,
     resolve_weights,
 )
 from pymc_moments.generative.signals import Array, Families, as_signal
@@ -89,7 +90,7 @@ def synthesize(
     sides = signal.shape if shape is None else np.atleast_1d(shape).tolist()
     size = tuple(check_count("each side of shape", side) for side in sides)
     check_output_size(np.prod(size, dtype=float), "Pass a smaller shape.")
-    rng = np.random.default_rng(random_seed)
+    rng = noise_stream(random_seed)
     mean, std = float(signal.mean()), float(signal.std())
 
     def families(x: Array) -> Families:
