@@ -150,3 +150,14 @@ def test_refusals(make, options, message):
         gaps = (y - X @ pm.Normal("beta", shape=2))[:, None] * Z
         with pytest.raises(ValueError, match=message):
             pmm.MomentLikelihood("iv", make(gaps), **options)
+
+
+def test_the_gradient_of_updated_hac_weights():
+    model = build(weights="cue", covariance="hac", bandwidth=4, prewhite=True)
+    gradient = model.compile_dlogp(mode="FAST_COMPILE")({"beta": POINT}) + POINT / 100**2
+    rule = CovarianceRule("hac", bandwidth=4, prewhite=True)
+    ahead, behind = ([rows(POINT + sign * d) for d in 1e-6 * np.eye(2)] for sign in (1, -1))
+    changes = [
+        expected(a, a, rule) - expected(b, b, rule) for a, b in zip(ahead, behind, strict=True)
+    ]
+    np.testing.assert_allclose(gradient, np.array(changes) / 2e-6, rtol=1e-5)
