@@ -1,6 +1,7 @@
 """The one place that reads a PyMC model into functions of arrays."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -15,11 +16,16 @@ from pytensor.graph.rewriting.basic import in2out
 from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.tensor.type import TensorType
 
+from pymc_moments.common import RandomSeed
 from pymc_moments.model import graph
 from pymc_moments.model.likelihoods import Likelihood
 from pymc_moments.model.prior import PriorSampler
+from pymc_moments.model.recording import Origin, open_store, stored_request
 from pymc_moments.model.space import Space
+from pymc_moments.simulation.functions import SimulationError
+from pymc_moments.simulation.store import Store, StorePath
 from pymc_moments.simulation.streams import new_key
+from pymc_moments.simulation.workers import workers_of
 
 # The most numbers that one call may hold for its parameters, data or statistics.
 CHUNK_ELEMENTS = 2**22
@@ -37,7 +43,7 @@ class Problem:
     executor : optional
         Where simulations run.
     store : path, optional
-        Where simulations are kept, so that a run can resume.
+        Where simulations are kept, so that a run can resume. `running` opens it.
 
     Attributes
     ----------
@@ -55,15 +61,17 @@ class Problem:
         model: pm.Model,
         variables: Sequence[Variable] | None = None,
         executor: Any = None,
-        store: Any = None,
+        store: StorePath | None = None,
     ) -> None:
         self.model = model
+        self.workers = workers_of(executor)
+        self.store = None if store is None else Store(store)
         own = [var for var in model.value_vars if variables is None or var in variables]
         if not own:
             raise ValueError("The model has no free variable to fit. Give the parameters priors.")
         simulated = graph.simulator_likelihoods(model)
         self._variables = [rv for rv in simulated if _is_sampled(model, rv, own)]
-        self.likelihoods = [graph.bind(model, rv, executor) for rv in self._variables]
+        self.likelihoods = [graph.bind(model, rv, self.workers) for rv in self._variables]
         self.tokens = [rv.owner.op.definition.token for rv in self._variables]
         self.n_model_likelihoods = len(simulated)
         self.initial_point = model.initial_point(random_seed=0)
@@ -82,6 +90,26 @@ class Problem:
         self._data = {var: var.get_value() for var in arrays if isinstance(var, SharedVariable)}
         constants = [var.data for var in arrays if isinstance(var, Constant)]
         self._row_size = self.space.size + max(map(np.size, [0, *constants, *self._data.values()]))
+
+    @contextmanager
+    def running(self, random_seed: RandomSeed) -> Iterator[np.random.Generator]:
+        """Open the store and give the run its generator. Afterwards, leave no workers behind."""
+        store = self.store
+        if store is None:
+            rng = np.random.default_rng(random_seed)
+        else:
+            rng = open_store(store, self, random_seed)
+        try:
+            yield rng
+        except (KeyboardInterrupt, SimulationError) as error:
+            if store is not None:
+                error.add_note(store.promise)
+            raise
+        finally:
+            if self.workers is not None:
+                self.workers.release()
+            if store is not None:
+                store.close()
 
     def data_changed(self) -> bool:
         """Tell whether ``pm.set_data`` has changed anything since this was built."""
@@ -166,25 +194,47 @@ class Problem:
         ]
 
     def statistics(
-        self, likelihood: Likelihood, points: np.ndarray, key: int, repeats: int = 1
+        self,
+        likelihood: Likelihood,
+        points: np.ndarray,
+        key: int,
+        repeats: int = 1,
+        origin: Origin | None = None,
     ) -> np.ndarray:
         """Return a (points, repeats, statistics) array. The same key gives the same noise."""
-        return np.concatenate(list(self._simulate(likelihood, points, key, repeats)))
+        return np.concatenate(list(self._simulate(likelihood, points, key, repeats, origin)))
 
     def outcomes(
-        self, likelihood: Likelihood, points: np.ndarray, rng: np.random.Generator
+        self,
+        likelihood: Likelihood,
+        points: np.ndarray,
+        rng: np.random.Generator,
+        origin: Origin | None = None,
     ) -> np.ndarray:
         """Simulate afresh, and return what the likelihood keeps for each point."""
-        chunks = self._simulate(likelihood, points, new_key(rng), likelihood.n_sim)
+        chunks = self._simulate(likelihood, points, new_key(rng), likelihood.n_sim, origin)
         return np.concatenate([likelihood.outcomes(chunk) for chunk in chunks])
 
     def _simulate(
-        self, likelihood: Likelihood, points: np.ndarray, key: int, repeats: int
+        self,
+        likelihood: Likelihood,
+        points: np.ndarray,
+        key: int,
+        repeats: int,
+        origin: Origin | None,
     ) -> Iterator[np.ndarray]:
         index, simulation = self.likelihoods.index(likelihood), likelihood.simulation
         row_size = self._row_size + 4 * repeats * len(simulation.names)
+        start = 0
         for offset, chunk in enumerate(_chunks(points, row_size)):
-            yield simulation.run(self.parameters(chunk)[index], len(chunk), key ^ offset, repeats)
+            params, stored = self.parameters(chunk)[index], None
+            if self.store is not None and len(chunk):
+                part = origin and origin.part(start, len(chunk))
+                stored = stored_request(
+                    self, likelihood, chunk, params, key ^ offset, repeats, part
+                )
+            yield simulation.run(params, len(chunk), key ^ offset, repeats, stored)
+            start += len(chunk)
 
     def _compile_parameters(self) -> None:
         self._parameter_graphs: list[Variable] = []

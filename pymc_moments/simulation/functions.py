@@ -137,7 +137,12 @@ class UserFunctions:
                 state[:] = start
                 return simulator(*next(rows))
 
-            return self._summarise(map(simulate, streams.starts), count, params, layout)
+            def seed_and_simulate(start: np.ndarray) -> Any:
+                streams.switch(start)
+                return simulator(*next(rows))
+
+            data_sets = map(seed_and_simulate if streams.seeds_numpy else simulate, streams.starts)
+            return self._summarise(data_sets, count, params, layout)
 
     def _simulate_batch(self, params: Sequence[np.ndarray], count: int, streams: Streams) -> Any:
         extra = () if self.size is None else ((count, *self.size),)
@@ -158,7 +163,7 @@ class UserFunctions:
         except Exception as error:
             # Only single rows can show which parameters are at fault.
             def simulate(row: int) -> Any:
-                streams.state[:] = streams.starts[row]
+                streams.switch(streams.starts[row])
                 return self._simulate_batch([p[row : row + 1] for p in params], 1, streams)[0]
 
             statistics = self._summarise(map(simulate, range(count)), count, params, layout)
@@ -166,8 +171,9 @@ class UserFunctions:
                 return statistics
             raise SimulationError(
                 f"The batched simulator raised {error!r} on a batch of {count}, starting at "
-                f"{self._describe(params, 0)}, but not on single rows. In simulator(rng, *params), "
-                "every parameter and the result must have a leading batch axis."
+                f"{describe(self.parameter_names, params, 0)}, but not on single rows. In "
+                "simulator(rng, *params), every parameter and the result must have a leading batch "
+                "axis."
             ) from error
         return self._summarise_batch(data, params, layout)
 
@@ -272,17 +278,19 @@ class UserFunctions:
         if isinstance(error, ShapeMismatch):
             raise error
         if not isinstance(error, self.catch):
-            kind = type(error).__name__
+            kind, where = type(error).__name__, describe(self.parameter_names, params, row)
             raise SimulationError(
-                f"Simulating at {self._describe(params, row)} raised {kind}: {error}\nFix "
+                f"Simulating at {where} raised {kind}: {error}\nFix "
                 f"simulator({', '.join(['rng', *self.parameter_names])}) or the summary, narrow "
                 f"the prior, or pass catch={kind} to count such simulations as failures."
             ) from error
 
-    def _describe(self, params: Sequence[np.ndarray], row: int) -> str:
-        with np.printoptions(threshold=30):
-            pairs = zip(self.parameter_names, params, strict=True)
-            return ", ".join(f"{name}={values[row]}" for name, values in pairs)
+
+def describe(names: Sequence[str], params: Sequence[np.ndarray], row: int) -> str:
+    """Show one row of parameters, for a message."""
+    with np.printoptions(threshold=30):
+        pairs = zip(names, params, strict=True)
+        return ", ".join(f"{name}={values[row]}" for name, values in pairs)
 
 
 def _copies(params: Sequence[np.ndarray]) -> list[np.ndarray]:

@@ -1,41 +1,35 @@
 """The one seam for simulation: a batch of parameters in, an array of statistics out."""
 
+import logging
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import replace
+from itertools import pairwise
 from math import prod
 from typing import Any
 
 import numpy as np
 
-from pymc_moments.common import warn
+from pymc_moments.common import check_count, warn
+from pymc_moments.simulation.blocks import Block, Deliver, Job, Result
 from pymc_moments.simulation.functions import UserFunctions
 from pymc_moments.simulation.layout import Layout
 from pymc_moments.simulation.marks import is_batched
-from pymc_moments.simulation.streams import Streams
+from pymc_moments.simulation.pace import Pace
+from pymc_moments.simulation.store import Request
+from pymc_moments.simulation.streams import keeping_global_generator
+from pymc_moments.simulation.workers import workers_of
+
+_log = logging.getLogger("pymc.moments")
 
 # A block's data stay near the processor's cache, yet many rows share the cost of a NumPy call.
 BLOCK_ELEMENTS = 2**18
 BLOCK_ROWS = 4096
 # A simulator may skip its draws now and then, so judge `rng` unused only after this many.
 ROWS_TO_JUDGE_RNG = 50
-
-
-@dataclass(frozen=True)
-class Block:
-    """Simulations ``start`` to ``start + count`` of a request. It can run in any process."""
-
-    params: list[np.ndarray]
-    key: int
-    start: int
-    count: int
-    seed_globally: bool
-
-    def run(self, functions: UserFunctions, layout: Layout) -> tuple[np.ndarray, bool]:
-        """Return the statistics, and whether the simulator drew from its generator."""
-        streams = Streams(self.key, self.start, self.count)
-        with streams.seeding_numpy_globally() if self.seed_globally else nullcontext():
-            return functions.run(self.params, streams, layout), streams.used
+# A batched simulator's block that takes more seconds than this holds up workers and stores.
+SLOW_BLOCK = 2.0
 
 
 class Simulation:
@@ -80,11 +74,18 @@ class Simulation:
         self.layout = layout
         self.observed = observed
         self.data_size = data_size
-        self.executor = executor
+        self.workers = workers_of(executor)
         self.n_simulations = 0
         self.n_failed = 0
         self._rng_is_used = False
+        self._n_succeeded_here = 0
         self._warned_of_rng = False
+        self._is_batched = is_batched(functions.simulator)
+        stated = getattr(functions.simulator, "block_size", None) if self._is_batched else None
+        self._block_size = None if stated is None else check_count("block_size", stated)
+        self._may_advise_blocks = self._is_batched and stated is None
+        self._pace = Pace()
+        self._job: Job | None = None
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -92,7 +93,12 @@ class Simulation:
         return self.layout.names
 
     def run(
-        self, params: Sequence[np.ndarray], rows: int, key: int, repeats: int = 1
+        self,
+        params: Sequence[np.ndarray],
+        rows: int,
+        key: int,
+        repeats: int = 1,
+        stored: Request | None = None,
     ) -> np.ndarray:
         """Simulate `repeats` data sets for each of `rows` parameter values.
 
@@ -106,43 +112,96 @@ class Simulation:
             Names the random numbers: the same key gives the same ones.
         repeats : int
             Data sets for each row.
+        stored : Request, optional
+            Supplies the simulations that an earlier run finished, and keeps the others.
 
         Returns
         -------
         ndarray of shape (rows, repeats, statistics)
             A failed simulation is NaN throughout.
         """
-        statistics = np.empty((rows * repeats, len(self.names)))
-        for block in self._blocks(params, rows, key, repeats):
-            result, used_rng = block.run(self.functions, self.layout)
-            statistics[block.start : block.start + block.count] = result
-            self._rng_is_used |= used_rng
-        self._count(statistics)
+        whole = Block(list(params), key, 0, rows * repeats, repeats, not self._rng_is_used)
+        statistics = (
+            np.empty((whole.count, len(self.names))) if stored is None else stored.statistics
+        )
+        n_replayed = 0 if stored is None else int(stored.done.sum())
+
+        def deliver(results: list[Result]) -> None:
+            for start, found, used_rng, seconds in results:
+                statistics[start : start + len(found)] = found
+                self._rng_is_used |= used_rng
+                if seconds > SLOW_BLOCK and (self.workers or stored):
+                    self._advise_blocks(len(found), seconds)
+            if stored is not None:
+                stored.save(results)
+
+        blocks = self._blocks(whole) if stored is None else self._missing(whole, stored.done)
+        if self.workers is not None:
+            self.workers.run(self._as_job(), blocks, deliver)
+        else:
+            with keeping_global_generator() if whole.seeds_numpy else nullcontext():
+                self._run_here(blocks, deliver, paced=stored is not None)
+        self._count(statistics, n_replayed)
         return statistics.reshape(rows, repeats, len(self.names))
 
-    def _blocks(
-        self, params: Sequence[np.ndarray], rows: int, key: int, repeats: int
-    ) -> Iterator[Block]:
-        total = rows * repeats
-        row_size = self.data_size + sum(prod(param.shape[1:]) for param in params)
-        longest = int(np.clip(BLOCK_ELEMENTS // max(row_size, 1), 1, BLOCK_ROWS))
-        if not is_batched(self.functions.simulator) and not self._rng_is_used:
-            longest = min(longest, 64)  # `used` speaks for a block's last row only
-        n_blocks = -(-total // longest)
-        for index in range(n_blocks):
-            start, stop = total * index // n_blocks, total * (index + 1) // n_blocks
-            source = slice(start, stop) if repeats == 1 else np.arange(start, stop) // repeats
-            chosen = [param[source] for param in params]
-            yield Block(chosen, key, start, stop - start, not self._rng_is_used)
+    def _run_here(self, blocks: Iterator[Block], deliver: Deliver, paced: bool) -> None:
+        """Run blocks in this process: whole, or in tasks short enough to be worth storing."""
+        if paced:
+            tasks = self._pace.tasks(deque(blocks), not self._is_batched, lambda: 1)
+        else:
+            tasks = ([block] for block in blocks)
+        for task in tasks:
+            if self._rng_is_used and task[0].seeds_numpy:
+                task = [replace(block, seeds_numpy=False) for block in task]
+            results = [block.run(self.functions, self.layout) for block in task]
+            if paced:
+                self._pace.record(results)
+            deliver(results)
 
-    def _count(self, statistics: np.ndarray) -> None:
-        self.n_simulations += len(statistics)
-        finite = np.isfinite(statistics)
+    def _as_job(self) -> Job:
+        if self._job is None:
+            contents = (self.functions, self.layout)
+            self._job = Job(contents, self.functions.parameter_names, not self._is_batched)
+        return self._job
+
+    def _blocks(self, whole: Block) -> Iterator[Block]:
+        """Cut a request evenly. A batched simulator's blocks follow from its size alone."""
+        row_size = self.data_size + sum(prod(param.shape[1:]) for param in whole.params)
+        longest = self._block_size or min(max(BLOCK_ELEMENTS // max(row_size, 1), 1), BLOCK_ROWS)
+        if not self._is_batched and not self._rng_is_used:
+            longest = min(longest, 64)  # `used` speaks for a block's last row only
+        total, n_blocks = whole.count, -(-whole.count // longest)
+        for index in range(n_blocks):
+            yield whole.part(total * index // n_blocks, total * (index + 1) // n_blocks)
+
+    def _missing(self, whole: Block, done: np.ndarray) -> Iterator[Block]:
+        """Return the blocks, or the parts of them, that have not finished."""
+        for block in self._blocks(whole):
+            found = done[block.start : block.start + block.count]
+            cuts = [] if self._is_batched else (np.flatnonzero(np.diff(found)) + 1).tolist()
+            for start, stop in pairwise([0, *cuts, block.count]):
+                if not found[start:stop].all():
+                    yield block.part(block.start + start, block.start + stop)
+
+    def _advise_blocks(self, count: int, seconds: float) -> None:
+        if self._may_advise_blocks and count > 1:
+            self._may_advise_blocks = False
+            _log.warning(
+                "The batched simulator took %.0f s for a block of %d, which workers cannot share "
+                "and a crash would lose. Consider @pmm.batched(block_size=%d).",
+                *(seconds, count, max(count / seconds / 10, 1)),
+            )
+
+    def _count(self, statistics: np.ndarray, n_replayed: int) -> None:
+        finite, n_failed = np.isfinite(statistics), 0
         if not finite.all():
             failed = ~finite.all(axis=1)
             statistics[failed] = np.nan
-            self.n_failed += int(failed.sum())
-        unused = not self._rng_is_used and self.n_simulations - self.n_failed >= ROWS_TO_JUDGE_RNG
+            n_failed = int(failed.sum())
+        self.n_simulations += len(statistics)
+        self.n_failed += n_failed
+        self._n_succeeded_here += max(len(statistics) - n_failed - n_replayed, 0)
+        unused = not self._rng_is_used and self._n_succeeded_here >= ROWS_TO_JUDGE_RNG
         if unused and not self._warned_of_rng:
             self._warned_of_rng = True
             warn(

@@ -3,8 +3,10 @@
 import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
+from numpy.random.bit_generator import ISpawnableSeedSequence
 
 # SFC64 keeps four words of state, then one word for a spare 32-bit draw.
 STATE_WORDS = 5
@@ -16,6 +18,28 @@ def new_key(rng: np.random.Generator) -> int:
     return high << 64 | low
 
 
+class _StreamSeed(ISpawnableSeedSequence):
+    """Serves ``rng.spawn`` from the current stream, so that children ignore the block's bounds."""
+
+    state: np.ndarray | None = None
+
+    def generate_state(self, n_words: int, dtype: Any = np.uint32) -> np.ndarray:
+        return (
+            np.ones(n_words, dtype)
+            if self.state is None
+            else self._next().generate_state(n_words, dtype)
+        )
+
+    def spawn(self, n_children: int) -> Any:
+        return self._next().spawn(n_children)
+
+    def _next(self) -> np.random.SeedSequence:
+        assert self.state is not None
+        onward, seed = np.random.SeedSequence(self.state.tolist()).spawn(2)
+        self.state[:4] = onward.generate_state(4, np.uint64)
+        return seed
+
+
 class Streams:
     """The streams ``start`` to ``start + count`` of a key, served by one generator.
 
@@ -24,29 +48,35 @@ class Streams:
     faster than building a generator.
     """
 
-    def __init__(self, key: int, start: int, count: int) -> None:
+    def __init__(self, key: int, start: int, count: int, seeds_numpy: bool = False) -> None:
         words = np.random.Philox(key=key, counter=start).random_raw((count, 4))
         self.starts = np.zeros((count, STATE_WORDS), np.uint64)
         self.starts[:, :4] = words
-        # The seed only serves simulators that call rng.spawn.
-        bits = np.random.SFC64(words[0])
+        self.seeds_numpy = seeds_numpy
+        seed = _StreamSeed()
+        bits = np.random.SFC64(seed)  # type: ignore[arg-type]
         self.rng = np.random.Generator(bits)
         memory = (ctypes.c_uint64 * STATE_WORDS).from_address(bits.ctypes.state_address)
-        self.state = np.frombuffer(memory, np.uint64)
-        self.state[:] = self.starts[0]
+        self.state = seed.state = np.frombuffer(memory, np.uint64)
+        self.switch(self.starts[0])
+
+    def switch(self, start: np.ndarray) -> None:
+        """Go to the beginning of a stream, with NumPy's global generator too if `seeds_numpy`."""
+        self.state[:] = start
+        if self.seeds_numpy:
+            np.random.seed(start.view(np.uint32))  # noqa: NPY002
 
     @property
     def used(self) -> bool:
-        """Whether anything was drawn from the current stream, or spawned from the generator."""
-        untouched = (self.starts[:, 0] == self.state[0]).any()
-        return not untouched or self.rng.bit_generator.seed_seq.n_children_spawned > 0  # type: ignore[attr-defined]
+        """Whether anything was drawn or spawned from the current stream."""
+        return not (self.starts[:, 0] == self.state[0]).any()
 
-    @contextmanager
-    def seeding_numpy_globally(self) -> Iterator[None]:
-        """Seed NumPy's global generator from these streams, and put it back afterwards."""
-        saved = np.random.get_state()  # noqa: NPY002
-        np.random.seed(self.starts[0].view(np.uint32))  # noqa: NPY002
-        try:
-            yield
-        finally:
-            np.random.set_state(saved)  # noqa: NPY002
+
+@contextmanager
+def keeping_global_generator() -> Iterator[None]:
+    """Put the state of NumPy's global generator back afterwards."""
+    saved = np.random.get_state()  # noqa: NPY002
+    try:
+        yield
+    finally:
+        np.random.set_state(saved)  # noqa: NPY002

@@ -109,9 +109,14 @@ class Chain:
             "total_simulations": self._n_pilot_simulations
             + problem.n_simulations
             - self._start_count,
-            "warning": self._closing_message() if self._count == self.tune + self.draws else None,
+            "warning": self._closing_message() if self.finished else None,
         }
         return self._values, statistics | self._likelihood_statistics()
+
+    @property
+    def finished(self) -> bool:
+        """Whether the latest draw was the chain's last."""
+        return self._count == self.tune + self.draws
 
     def holds(self, token: str, params: Sequence[np.ndarray]) -> bool:
         """Tell whether another step evaluates logp with a simulator's parameters left alone."""

@@ -17,6 +17,7 @@ from pymc_moments.model.likelihoods import ABCLikelihood, SyntheticEstimator
 from pymc_moments.model.ops import HOLDERS
 from pymc_moments.model.problem import Problem
 from pymc_moments.population.pilot import run_pilots
+from pymc_moments.simulation.relay import SharedWorkers
 from pymc_moments.steps.chain import Chain, declare_statistics
 
 
@@ -52,7 +53,7 @@ class SimulatorMetropolis(BlockedStep):
             )
         else:
             self.vars = get_value_vars_from_user_vars(vars, self.model)
-        self.executor = executor
+        self.workers = None if executor is None else SharedWorkers(executor)
         self.schedule = None if schedule is None else _checked_schedule(schedule)
         self.pilot_simulations, self.pilot_seed = pilot_simulations, pilot_seed
         self._prepare()
@@ -70,13 +71,17 @@ class SimulatorMetropolis(BlockedStep):
 
     def _prepare(self) -> None:
         """Read the model and run the pilot, which gives the same result in any process."""
-        problem = Problem(self.model, self.vars, self.executor)
+        problem = Problem(self.model, self.vars, self.workers)
         if self._kind and not any(isinstance(lik, self._kind) for lik in problem.likelihoods):
             raise ValueError(
                 f"{type(self).__name__} found no likelihood of its kind that depends on "
                 f"{[var.name for var in self.vars]}. Use {self._other_step}, or leave out step=."
             )
-        self.pilots = run_pilots(problem, self.pilot_seed, self.pilot_simulations)
+        try:
+            self.pilots = run_pilots(problem, self.pilot_seed, self.pilot_simulations)
+        except BaseException:
+            self._release_workers()
+            raise
         self.n_pilot_simulations = problem.n_simulations
         self.problem = problem
 
@@ -104,8 +109,18 @@ class SimulatorMetropolis(BlockedStep):
         if self._chain is None:
             self.setup_chain(self.rng, self.default_tune_steps * self.tune, 1000)
         assert self._chain is not None
-        values, statistics = self._chain.step(point, self.tune)
+        try:
+            values, statistics = self._chain.step(point, self.tune)
+        except BaseException:
+            self._release_workers()
+            raise
+        if self._chain.finished:
+            self._release_workers()
         return {**point, **values}, [statistics]
+
+    def _release_workers(self) -> None:
+        if self.workers is not None:
+            self.workers.release()
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_chain": None}
@@ -156,8 +171,8 @@ class ABCMetropolis(SimulatorMetropolis):
     ----------
     vars : list of variables, optional
         By default, all that feed a simulator. A simulator's parameters cannot be split up.
-    executor : optional
-        Where simulations run. By default, in the chain's own process.
+    executor : "processes", int, Executor or dask.distributed.Client, optional
+        Where simulations run, as for `sample_abc`. All chains share it, whatever ``cores`` is.
     schedule : sequence of float, optional
         Falling values of epsilon, spread over the first fifth of tuning. The likelihood's own
         epsilon follows them. By default, epsilon falls from the prior's typical distance as fast
