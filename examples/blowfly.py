@@ -9,6 +9,7 @@ has a column of days and one of counts, or one column of daily counts. Days may 
 
 import argparse
 import io
+import re
 import sys
 from pathlib import Path
 
@@ -22,7 +23,7 @@ import pymc as pm
 import pymc_moments as pmm
 
 TRUTH = {"delta": 0.16, "P": 6.5, "N0": 400.0, "sigma_p": 0.3, "tau": 14, "sigma_d": 0.3}
-BURN_IN = 200
+BURN_IN = 100
 DAY_NAMES = ("day", "days", "t", "time")
 FEWEST_COUNTS, LONGEST_GAP = 30, 30
 
@@ -63,6 +64,7 @@ def build_model(counts=None):
             days,
             summary=pmm.summaries.blowfly(counts),  # Wood's 23 statistics
             observed=counts,
+            n_sim=250,
             dims="day",
         )
     return model
@@ -84,14 +86,17 @@ def plot_fit(idata):
 
 
 def main(counts=None, output=Path("output"), random_seed=1, **sample_options):
+    if counts is not None:
+        print(f"Fitting {len(counts)} counts from days {counts.index[0]} to {counts.index[-1]}.")
     with build_model(counts):
         idata = pm.sample(random_seed=random_seed, **sample_options)
         pm.sample_posterior_predictive(idata, extend_inferencedata=True, random_seed=random_seed)
 
     table = az.summary(idata, round_to=3)
-    print(table.assign(truth=pd.Series(TRUTH)) if counts is None else table)
+    print((table.assign(truth=pd.Series(TRUTH)) if counts is None else table).to_string())
     output.mkdir(parents=True, exist_ok=True)
-    az.plot_trace_dist(idata).savefig(output / "blowfly_posterior.png")
+    traces = az.plot_trace_dist(idata, figure_kwargs={"layout": "constrained"})
+    traces.savefig(output / "blowfly_posterior.png")
     plot_fit(idata).savefig(output / "blowfly_predictive.png")
     print(f"The plots are in {output}/.")
     return idata
@@ -112,7 +117,7 @@ def read_counts(path, day=None, count=None):
     if day is None:
         refuse(table[count], lines.diff() > 1, "follows an empty line. Add a column of days")
     counts = as_numbers(table[count].dropna())
-    days = as_numbers(table[day].loc[counts.index]) if day else lines - lines.iloc[0] + 1
+    days = as_numbers(table[day].loc[counts.index].fillna("")) if day else lines - lines.iloc[0] + 1
     refuse(days, days % 1 != 0, "is not a whole day. Give at most one count a day")
     refuse(days, days.diff() <= 0, "is not after the day before it. Sort, and drop repeats")
     refuse(days, days.diff() > LONGEST_GAP, f"ends a gap of over {LONGEST_GAP} days. Split there")
@@ -132,17 +137,19 @@ def read_table(path):
     cells = pd.read_csv(io.StringIO(text), dtype=str, skipinitialspace=True, **layout)
     cells = cells.apply(lambda column: column.str.strip()).replace("", np.nan)
     cells.index += 1
-    has_number = cells.apply(lambda column: column.str.match(r"[-+.]?\d", na=False)).any(axis=1)
+    number = r"(?i)[-+.]?(\d|inf$)"
+    has_number = cells.apply(lambda column: column.str.match(number, na=False)).any(axis=1)
     if not has_number.any():
         raise ValueError("The file holds no numbers. Save the counts as CSV.")
     first = has_number.idxmax()
-    table = cells.loc[first:].dropna(how="all").dropna(how="all", axis=1)
-    above = cells.loc[: first - 1].dropna(how="all")
+    above = cells.loc[: first - 1].dropna(how="all").tail(1)  # any higher lines are titles
+    table = pd.concat([above, cells.loc[first:]]).dropna(how="all").dropna(how="all", axis=1)
     if above.empty and table.shape[1] <= 2:
         return table.set_axis(["day", "count"][-table.shape[1] :], axis=1)
-    if above.empty:
-        raise ValueError(f"Line {first} has no header above it. Name the columns day and count.")
-    header = above.iloc[-1][table.columns]
+    if above.empty or (table.shape[1] == 1 and re.search(r"\d", str(table.iloc[0, 0]))):
+        line = table.index[0]
+        raise ValueError(f"Line {line} is neither counts nor a header such as 'day,count'.")
+    header, table = table.iloc[0], table.iloc[1:]
     if table.columns[0] == 0 and table.shape[1] > 1 and pd.isna(header[0]):
         table, header = table.iloc[:, 1:], header.iloc[1:]  # row labels, from R or pandas
     if header.isna().any() or header.duplicated().any():

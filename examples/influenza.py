@@ -60,7 +60,8 @@ def plot_fit(idata):
     lines[0].set_label(f"simulated ({died_out:.0%} die out)")
     left.plot(DAYS, IN_BED, "o-", color="black", label="observed")
     left.set(xlabel="day", ylabel="boys in bed", title="Posterior predictive outbreaks")
-    left.legend(frameon=False)
+    left.set_ylim(top=440)
+    left.legend(frameon=False, ncols=2, loc="upper center")
 
     grid, density, _ = az.kde(idata.posterior["R0"].to_numpy().ravel())
     right.fill_between(grid, density, color="C0", alpha=0.6)
@@ -75,9 +76,10 @@ def main(output=Path("output"), random_seed=1):
         idata = pm.sample(random_seed=random_seed)
         pm.sample_posterior_predictive(idata, extend_inferencedata=True, random_seed=random_seed)
 
-    print(az.summary(idata, round_to=3))
+    print(az.summary(idata, round_to=3).to_string())
     output.mkdir(parents=True, exist_ok=True)
-    az.plot_trace_dist(idata).savefig(output / "influenza_posterior.png")
+    traces = az.plot_trace_dist(idata, figure_kwargs={"layout": "constrained"})
+    traces.savefig(output / "influenza_posterior.png")
     plot_fit(idata).savefig(output / "influenza_predictive.png")
     print(f"The plots are in {output}/.")
     return idata

@@ -81,7 +81,7 @@ def main(output=Path("output"), random_seed=1):
         idata = pm.sample(random_seed=random_seed)
         pm.sample_posterior_predictive(idata, extend_inferencedata=True, random_seed=random_seed)
 
-    print(az.summary(idata, round_to=3).assign(truth=TRUTH.values()))
+    print(az.summary(idata, round_to=3).assign(truth=TRUTH.values()).to_string())
     output.mkdir(parents=True, exist_ok=True)
     plot_fit(idata).savefig(output / "ricker.png")
     print(f"The plot is in {output}/.")
