@@ -27,9 +27,9 @@ from pymc_moments.generative.generator_coding import encode
 from pymc_moments.generative.learned_training import GENERATOR_ADAM, as_floats, learning_rates
 
 MMD_BATCH, MMD_CHUNK, TUNING_STEPS = 256, 100, 1500
-# In median distances. Each kernel is a sum of three Gaussians.
-MMD_BANDWIDTHS = [(0.02, 0.06, 0.2), (0.05, 0.15, 0.5), (0.1, 0.2, 0.4), (0.2, 0.4, 0.8)]
-MMD_RATES = [4e-3, 1e-2]
+# In median distances. Each kernel is a sum of Gaussians.
+MMD_BANDWIDTHS = [(0.02, 0.06, 0.2), (0.05, 0.15, 0.5), (0.15, 0.3), (0.25, 0.5)]
+MMD_RATES = [1.5e-3, 4e-3]
 
 
 def ring(rng):
@@ -122,33 +122,32 @@ def fit_within(fit, seconds):
     return timed(fit, cold=True, steps=MMD_CHUNK * max(1, round(steps / MMD_CHUNK)))
 
 
-def tune_mmd(training, held_out):
-    """Pick the bandwidths and then the rate, by the very score that is reported."""
+def tune_bandwidths(training, held_out):
+    """Pick the kernel in short runs, by the very score that is reported."""
 
-    @functools.cache
-    def score(bandwidths, rate):
-        return accuracy(fit_mmd(training, bandwidths, rate, 0, TUNING_STEPS), held_out, 1)
+    def score(bandwidths):
+        return accuracy(fit_mmd(training, bandwidths, MMD_RATES[-1], 0, TUNING_STEPS), held_out)
 
-    bandwidths = min(MMD_BANDWIDTHS, key=lambda choice: score(choice, MMD_RATES[0]))
-    return bandwidths, min(MMD_RATES, key=lambda rate: score(bandwidths, rate))
+    return min(MMD_BANDWIDTHS, key=score)
 
 
 def compare_generators(load, n_seeds):
-    bandwidths, rate = tune_mmd(*load(np.random.default_rng(0)))
+    bandwidths = tune_bandwidths(*load(np.random.default_rng(0)))
     figures = []
     for seed in range(n_seeds):
         training, held_out = load(np.random.default_rng(seed))
         learned = timed(functools.partial(fit_moments, training, "learned", seed), cold=True)
-        random = fit_within(functools.partial(fit_moments, training, "random", seed), learned[1])
-        mmd = fit_within(functools.partial(fit_mmd, training, bandwidths, rate, seed), learned[1])
+        # Short runs favour too high a learning rate, so each rate gets a full run.
+        rivals = [functools.partial(fit_moments, training, "random", seed)]
+        rivals += [functools.partial(fit_mmd, training, bandwidths, r, seed) for r in MMD_RATES]
         figures.append(
             [
                 (accuracy(sample, held_out), novelty(sample, training, held_out), seconds)
-                for sample, seconds in (learned, random, mmd)
+                for sample, seconds in [learned, *(fit_within(fit, learned[1]) for fit in rivals)]
             ]
         )
-    names = ["learned", "random", f"MMD, bandwidths {bandwidths}, rate {rate}"]
-    targets = ["lowest", "above learned", "at or above learned"]
+    names = ["learned", "random", *(f"MMD {bandwidths}, rate {rate}" for rate in MMD_RATES)]
+    targets = ["lowest", "above learned", *["at or above learned"] * len(MMD_RATES)]
     for name, row, target in zip(names, np.median(figures, axis=0), targets, strict=True):
         cells = f"{row[0]:.3f} | {target} | {row[1]:.2f} | {row[2]:.1f}"
         print(f"| {load.__name__} | {name} | {cells} |", flush=True)

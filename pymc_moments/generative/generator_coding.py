@@ -135,7 +135,7 @@ def _grid_step(values: np.ndarray) -> float:
         span = levels[-1] - levels[0]
         n_steps = np.round(span / np.diff(levels).min())
         positions = (levels - levels[0]) / span * n_steps
-        if n_steps < 1e4 and np.allclose(positions, np.round(positions), rtol=0, atol=1e-3):
+        if n_steps < 1e7 and np.allclose(positions, np.round(positions), rtol=0, atol=1e-3):
             return span / n_steps
     is_whole = np.all(levels == np.round(levels)) and np.abs(levels).max() < 2**53
     return 1.0 if is_whole else 0.0
