@@ -8,6 +8,7 @@ from pymc_moments.emulation.emulator import Emulator, emulate, sample_emulated
 from pymc_moments.estimation.classical import mom
 from pymc_moments.estimation.estimate import Estimate
 from pymc_moments.estimation.generalised import gmm, linear_gmm
+from pymc_moments.estimation.simulated import smm
 from pymc_moments.generative.image_model import image_statistics
 from pymc_moments.generative.sound_model import cochleagram, sound_statistics
 from pymc_moments.model.convert import from_simulator
@@ -45,6 +46,7 @@ __all__ = [
     "reference_table",
     "sample_abc",
     "sample_emulated",
+    "smm",
     "sound_statistics",
     "summaries",
 ]

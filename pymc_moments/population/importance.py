@@ -9,10 +9,11 @@ import xarray as xr
 
 from pymc_moments.model.likelihoods import ABCLikelihood
 from pymc_moments.model.problem import Problem
+from pymc_moments.model.recording import Origin
 from pymc_moments.numerics.mixture import StudentMixture
 from pymc_moments.numerics.proposals import defended, fit_bulk
 from pymc_moments.numerics.weights import effective_size, log_sum
-from pymc_moments.population.groups import whole_group
+from pymc_moments.population.groups import Group, whole_group
 from pymc_moments.population.narrowing import narrow
 from pymc_moments.population.pool import Particles, concatenate
 from pymc_moments.population.results import Population
@@ -31,8 +32,8 @@ class Collector:
 
     Attributes
     ----------
-    proposal : StudentMixture or None
-        Where the next points come from; None is the prior.
+    proposal : tuple of StudentMixture and Group, or None
+        Where the next points come from, and what judges their support. None is the prior.
     nearest : float, optional
         If set, automatic epsilons fall as far as leaves this many effective hits.
     rejects : bool
@@ -44,7 +45,7 @@ class Collector:
     ) -> None:
         self.problem, self.widths, self.rng = problem, widths, rng
         self.likelihoods = [lik for lik in problem.likelihoods if isinstance(lik, ABCLikelihood)]
-        self.proposal: StudentMixture | None = None
+        self.proposal: tuple[StudentMixture, Group] | None = None
         self.nearest: float | None = None
         self.rejects = False
         self.n_drawn = 0.0
@@ -109,11 +110,13 @@ class Collector:
         if self.proposal is None:
             points, log_prior = draw_prior(problem, count, rng)
         else:
-            points = self.proposal.draw(count, rng)
-            log_prior = problem.log_density(points)
+            mixture, group = self.proposal
+            points = mixture.draw(count, rng)
+            log_prior = group.log_prior(points)
         if not (inside := log_prior > -np.inf).all():
             points, log_prior = points[inside], log_prior[inside]
-        outcomes = [problem.outcomes(likelihood, points, rng) for likelihood in self.likelihoods]
+        origin = Origin(count, log_prior, None if self.proposal is None else mixture)
+        outcomes = [problem.outcomes(lik, points, rng, origin) for lik in self.likelihoods]
         scores = []
         for index, likelihood in enumerate(self.likelihoods):
             if likelihood.learns_scale and self._kept is None:
@@ -122,7 +125,7 @@ class Collector:
             self.closest[index] = min(self.closest[index], scores[-1].min(initial=np.inf))
         new = self._alive(Particles(points, log_prior, np.zeros(len(points)), outcomes, scores))
         if self.proposal is not None:
-            new.log_supply[:] = self.proposal.log_density(new.points)
+            new.log_supply[:] = mixture.log_density(new.points)
         kept = new if self._kept is None else concatenate([self._kept, new])
         self.n_drawn += count
         if self.nearest is not None and len(kept):
@@ -183,13 +186,13 @@ def draw_prior(
     return points, log_weights
 
 
-def proposal_from(problem: Problem, source: Any, rng: np.random.Generator) -> StudentMixture:
+def proposal_from(
+    problem: Problem, source: Any, rng: np.random.Generator
+) -> tuple[StudentMixture, Group]:
     """Fit a heavy-tailed proposal to an `Estimate`, an earlier result, or a dict of draws."""
     if isinstance(source, xr.DataTree):
-        source = {
-            name: v.values.reshape(-1, *v.shape[2:])
-            for name, v in source["posterior"].data_vars.items()
-        }
+        draws = source["posterior"].data_vars
+        source = {name: v.values.reshape(-1, *v.shape[2:]) for name, v in draws.items()}
     elif hasattr(source, "initvals"):
         source = _draws_of_estimate(source, rng)
     elif not isinstance(source, Mapping):
@@ -204,7 +207,9 @@ def proposal_from(problem: Problem, source: Any, rng: np.random.Generator) -> St
             "Give a proposal with spread in every parameter, or use method='smc'."
         )
     bulk = fit_bulk(points, np.zeros(len(points)), rng).widened(1.5)
-    return defended(bulk, whole_group(problem, rng).broad)
+    group = whole_group(problem, rng)
+    group.anchor(rng.permutation(points))
+    return defended(bulk, group.broad), group
 
 
 def _draws_of_estimate(estimate: Any, rng: np.random.Generator) -> dict[str, np.ndarray]:

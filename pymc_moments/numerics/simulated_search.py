@@ -1,0 +1,276 @@
+"""Gauss-Newton steps on simulated statistics, with slopes measured across a standard error.
+
+Counts and chaos make the objective rough at small scales even when the random numbers are fixed,
+so SciPy's optimisers stop at the first dent. Differences that span the estimate's own uncertainty
+see the trend instead, and are the slopes that the standard errors need as well.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from pymc_moments.numerics.distances import euclidean
+from pymc_moments.numerics.simulated_features import Features
+from pymc_moments.numerics.simulated_region import Region, Simulate
+
+# Steps that reuse one set of slopes. Each costs one mean, where new slopes cost two a parameter.
+STEPS_PER_SLOPE = 6
+# Steps shorter than this many standard errors are not worth taking.
+NEGLIGIBLE = 0.01
+
+
+@dataclass(frozen=True)
+class Effort:
+    """The simulations behind each mean, each side of a difference and each covariance."""
+
+    mean: int
+    slope: int
+    covariance: int
+    max_iter: int
+
+
+@dataclass(frozen=True)
+class Slopes:
+    """How the features respond along the axes of the estimate's error ellipsoid.
+
+    Attributes
+    ----------
+    probes : ndarray of shape (2, coordinates, coordinates)
+        The points on either side at which the differences were taken.
+    rotation : ndarray
+        Turns those differences into the principal ones.
+    directions, strengths : ndarray
+        The unit response of the features to each axis, and its size in standard deviations.
+    resolved : ndarray of bool
+        The axes whose response stands out from simulation noise.
+    of_statistics : ndarray of shape (statistics, coordinates)
+        The response of the mean statistics to each axis.
+    """
+
+    probes: np.ndarray
+    rotation: np.ndarray
+    directions: np.ndarray
+    strengths: np.ndarray
+    resolved: np.ndarray
+    of_statistics: np.ndarray
+
+    def along_axes(self, values: np.ndarray) -> np.ndarray:
+        """Turn (2, probes, quantities) into each quantity's response (rows) to each axis."""
+        return (values[0] - values[1]).T / 2 @ self.rotation
+
+    @cached_property
+    def axes(self) -> np.ndarray:
+        """The change in the coordinates (rows) along each axis."""
+        return self.along_axes(self.probes)
+
+    @cached_property
+    def design(self) -> np.ndarray:
+        """The matrix that turns a move into standard errors along each resolved axis.
+
+        Other axes get a stiff spring, so that noise does not push the estimate along them.
+        """
+        scale = euclidean(self.axes)
+        scale[scale == 0] = 1
+        inverse = np.linalg.pinv(self.axes / scale[:, None], rtol=1e-13) / scale
+        return np.where(self.resolved, self.strengths, 0.3)[:, None] * inverse
+
+    def wanted(self, gap: np.ndarray) -> np.ndarray:
+        """Return the part of a gap in the features that the parameters can close."""
+        return gap @ self.directions * self.resolved
+
+
+@dataclass(frozen=True)
+class Solution:
+    """Where a descent ended, with the features and slopes that were measured there."""
+
+    point: np.ndarray
+    axes: np.ndarray
+    features: Features
+    slopes: Slopes
+    converged: bool
+
+    def distance(self, point: np.ndarray) -> float:
+        """Return how many standard errors away a point is."""
+        return float(
+            np.linalg.norm((self.slopes.design @ (point - self.point))[self.slopes.resolved])
+        )
+
+
+@dataclass(frozen=True)
+class Search:
+    """Descents to where the mean features of simulations match those of the targets.
+
+    Attributes
+    ----------
+    targets : ndarray of shape (data sets, statistics)
+        The statistics of the data, or of each replicate.
+    keys : tuple of int
+        Name the fixed random numbers of the means, the slopes and the covariances. They differ, so
+        that the noise in one is independent of that in the others.
+    """
+
+    region: Region
+    simulate: Simulate
+    targets: np.ndarray
+    keys: tuple[int, int, int]
+    effort: Effort
+    with_products: bool = False
+
+    def runs(self, point: np.ndarray, key: int, count: int) -> np.ndarray:
+        """Simulate at a point. Between two integers, a matching share of runs takes each."""
+        between = self.region.discrete & (point != np.round(point))
+        if not between.any():
+            return self.simulate(point[None], key, count)
+        levels = np.tile((np.arange(count) + 0.5) / count, (len(point), 1))
+        offsets = np.random.default_rng(key).permuted(levels, axis=1).T
+        points = np.where(between, np.floor(point + offsets), point)
+        allowed = self.region.allows(points)
+        return self.simulate(np.where(allowed[:, None], points, point), key, 1)
+
+    def features(self, point: np.ndarray) -> Features | None:
+        """Learn the weights at a point."""
+        runs = self.runs(point, self.keys[2], self.effort.covariance)
+        return Features.fit(runs, self.targets.mean(axis=0), self.with_products)
+
+    def usable_runs(self, point: np.ndarray, features: Features) -> np.ndarray:
+        """Return the runs whose mean is fitted to the data."""
+        runs = self.runs(point, self.keys[0], self.effort.mean)
+        return runs[features.usable(runs)]
+
+    def gap(self, point: np.ndarray, features: Features) -> np.ndarray | None:
+        """Return the features of the data less those of the model, or None if the runs failed."""
+        runs = self.usable_runs(point, features)
+        if len(runs) < max(1, features.share * self.effort.mean / 10):
+            return None
+        gap = features.average(self.targets) - features.average(runs)
+        return gap if np.isfinite(gap @ gap) else None
+
+    def slopes(self, point: np.ndarray, axes: np.ndarray, features: Features) -> Slopes:
+        """Measure central differences along each column of `axes`."""
+        probes, count = self.region.probes(point, axes), self.effort.slope
+        measured = [self._probe(point, probe, features) for probe in probes.reshape(-1, len(point))]
+        probes, means, halves = (
+            np.reshape(part, (2, len(point), *part[0].shape))
+            for part in zip(*measured, strict=True)
+        )
+        first, second = (halves[0] - halves[1]).transpose(1, 2, 0) / 2
+        padding = np.zeros((max(len(point) - len(first), 0), len(point)))
+        directions, strengths, rotation = np.linalg.svd(
+            np.vstack([(first + second) / 2, padding]), full_matrices=False
+        )
+        # The halves of the runs disagree by the noise, which is at most that of independent runs.
+        noise = 3 * np.linalg.norm((first - second) / 2 @ rotation.T, axis=0)
+        most = (np.sqrt(len(first)) + np.sqrt(len(point)) + 1) / np.sqrt(2 * count * features.share)
+        resolved = strengths > noise.clip(0.01, np.clip(most, 0.01, 0.5))
+        of_statistics = (means[0] - means[1]).T / 2 @ rotation.T
+        return Slopes(
+            probes, rotation.T, directions[: len(first)], strengths, resolved, of_statistics
+        )
+
+    def _probe(
+        self, point: np.ndarray, probe: np.ndarray, features: Features
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return a probe where runs succeed, their mean, and the mean features of each half."""
+        for share in (1.0, 0.3, 0.1, 0.0):
+            nearer = point + share * (probe - point)
+            if share < 1 and not self.region.allows(nearer[None])[0]:
+                continue
+            runs = self.runs(nearer, self.keys[1], self.effort.slope)
+            halves = [half[features.usable(half)] for half in np.array_split(runs, 2)]
+            if min(map(len, halves)) >= max(1, features.share * len(runs) / 20):
+                averages = np.array([features.average(half) for half in halves])
+                if np.abs(averages).max() < 1e100:
+                    return nearer, np.mean([half.mean(axis=0) for half in halves], 0), averages
+        return point, features.mean, np.tile(features.average(features.sample), (2, 1))
+
+    def resized(self, point: np.ndarray, slopes: Slopes) -> np.ndarray:
+        """Return axes of one standard error, as far as the region has room for them."""
+        axes = slopes.axes / np.where(slopes.resolved, slopes.strengths, 0.1).clip(0.01, 1e3)
+        reach = self.region.reach(point)
+        axes /= np.maximum(np.abs(axes / reach[:, None]).max(axis=0), 1)
+        # Probes that a wall has flattened need some thickness to grow back from.
+        scale = np.where(axes.any(axis=1), euclidean(axes), 1e-3 * self.region.spread)
+        left, lengths, _ = np.linalg.svd(axes / scale[:, None])
+        if lengths[-1] < 1e-12:
+            return scale[:, None] * left * np.where(lengths < 1e-12, 1e-3, lengths)
+        return axes
+
+    def advance(
+        self, point: np.ndarray, axes: np.ndarray, features: Features, slopes: Slopes
+    ) -> tuple[np.ndarray, float, float]:
+        """Step under fixed weights and slopes. Return the point, the first step and the misfit."""
+
+        def plan(origin: np.ndarray, gap: np.ndarray) -> tuple[np.ndarray, float]:
+            goal = self.region.best_step(origin, slopes.design, slopes.wanted(gap), axes)
+            return goal, float(np.linalg.norm(slopes.design @ (goal - origin)))
+
+        gap = self.gap(point, features)
+        if gap is None:
+            return point, np.inf, 0.0
+        goal, length = plan(point, gap)
+        first_length, share = length, 1.0
+        for _ in range(STEPS_PER_SLOPE):
+            if length < NEGLIGIBLE:
+                break
+            trial = point + share * (goal - point)
+            new_gap = self.gap(trial, features) if self.region.allows(trial[None])[0] else None
+            if new_gap is not None:
+                new_goal, new_length = plan(trial, new_gap)
+                # Near the end, judging by the whole misfit would pick out lucky noise and lower J.
+                if new_length < length if length < 2 else new_gap @ new_gap < gap @ gap:
+                    point, gap, goal, length = trial, new_gap, new_goal, new_length
+                    share = min(1.0, 2 * share)
+                    continue
+            share /= 2 if length < 2 else 4
+        return point, first_length, float(gap @ gap)
+
+    def descend(
+        self, point: np.ndarray, axes: np.ndarray, known: Sequence[Solution] = ()
+    ) -> Solution | None:
+        """Alternate new weights and slopes with steps, until the steps are no more than noise.
+
+        Returns None if the start cannot be simulated, or the descent joins a `known` solution.
+        """
+        solution, last_move, size = None, np.zeros(len(point)), len(point)
+        for _ in range(self.effort.max_iter):
+            features = self.features(point)
+            if features is None:
+                return solution
+            slopes = self.slopes(point, axes, features)
+            before, axes = axes, self.resized(point, slopes)
+            new, length, misfit = self.advance(point, axes, features, slopes)
+            moved = float(np.linalg.norm(slopes.design @ (new - point)))
+            noise = np.sqrt(size * (1 + misfit / 2) / self.effort.slope / features.share)
+            slack = 0.15 * np.sqrt(size) + 2 * noise
+            # A root of a rough mean is found only to within that mean's noise.
+            settled = moved < slack and length < slack + 3 * np.sqrt(size / self.effort.mean)
+            growth = euclidean(axes) / euclidean(before)
+            is_sized = slopes.strengths[0] < 2 and growth.max() < 2
+            solution = Solution(new, axes, features, slopes, bool(settled and is_sized))
+            if any(other.converged and other.distance(new) < 1 + slack for other in known):
+                return None
+            if solution.converged:
+                break
+            # New weights can undo the last move, and halving stops that from going on for ever.
+            move, halfway = new - point, (point + new) / 2
+            turns_back = (slopes.design @ move) @ (slopes.design @ last_move) < -(moved**2) / 2
+            point = halfway if turns_back and self.region.allows(halfway[None])[0] else new
+            last_move = move
+        return solution
+
+    def rounded(self, solution: Solution) -> Solution:
+        """Fix integers at their nearest values, and refit the other coordinates around them."""
+        region, slopes = self.region, solution.slopes
+        point = np.where(region.discrete, np.floor(solution.point + 0.5), solution.point)
+        if not region.discrete.any():
+            return solution
+        fixed = replace(
+            region,
+            lower=np.where(region.discrete, point, region.lower),
+            upper=np.where(region.discrete, point, region.upper),
+        )
+        search = replace(self, region=fixed)
+        point = search.advance(point, solution.axes, solution.features, slopes)[0]
+        return replace(solution, point=point)
