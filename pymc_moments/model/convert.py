@@ -87,8 +87,8 @@ def _is_simulator(rv: Variable) -> bool:
 
 
 def _definition(rv: Variable, data: np.ndarray) -> Definition:
-    op = rv.owner.op
-    simulate, n_core = op.fn, op.ndim_supp
+    op = type(rv.owner.op)  # on the instance, the user's functions would be bound methods
+    simulate, n_core = op.fn, rv.owner.op.ndim_supp
 
     def simulator(rng: np.random.Generator, *arguments: Any) -> Any:
         *params, shape = arguments
@@ -113,7 +113,7 @@ def _definition(rv: Variable, data: np.ndarray) -> Definition:
         settings = ABCSettings(
             "laplace", 1.0, _vectorised([simulated, observed], -log_kernel.sum()), None, 1
         )
-    names = tuple(parameter_names(op.dist_params(rv.owner)))
+    names = tuple(parameter_names(rv.owner.op.dist_params(rv.owner)))
     functions = UserFunctions(simulator, summary, names, size=data.shape)
     return Definition(functions, settings, "data", as_array(data))
 

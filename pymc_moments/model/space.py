@@ -54,7 +54,9 @@ class Space:
 
     def unflatten(self, vectors: np.ndarray) -> dict[str, np.ndarray]:
         """Split vectors, with any leading axes, into the values of a PyMC point."""
-        values = np.where(self.discrete, np.floor(vectors + 0.5), vectors)
+        values = vectors
+        if any(self._whole):
+            values = np.where(self.discrete, np.floor(vectors + 0.5), vectors)
         return {
             var.name: values[..., part].reshape(vectors.shape[:-1] + shape).astype(var.dtype)
             for var, part, shape in zip(self.variables, self.slices, self.shapes, strict=True)

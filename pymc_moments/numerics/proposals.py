@@ -1,6 +1,9 @@
 """Independence proposals that are efficient in the bulk and safe in the tails."""
 
+from typing import NamedTuple
+
 import numpy as np
+from scipy.optimize import bisect
 
 from pymc_moments.numerics.mixture import StudentMixture, blend, fit_mixture
 from pymc_moments.numerics.weights import clip_largest, effective_size, log_sum, resample
@@ -8,8 +11,8 @@ from pymc_moments.numerics.weights import clip_largest, effective_size, log_sum,
 # Shares of the fitted bulk, of a much wider copy, and of the whole prior.
 SHARES = (0.9, 0.07, 0.03)
 TAIL_DOF = 4.0
-# The autocorrelation time that a rejection-sampling chain aims for.
-AUTOCORRELATION_TIME = 1.4
+# The draws that a chain should stand at one state, on average over the posterior.
+MEAN_HOLD = 1.4
 
 
 def defended(bulk: StudentMixture, broad: StudentMixture) -> StudentMixture:
@@ -61,25 +64,44 @@ def widen_for_sampling(
     return options[int((costs < costs.min() + 0.03).argmax())]
 
 
-def rejection_threshold(
-    log_weights: np.ndarray, leverages: np.ndarray, n_proposed: int, most: float
-) -> tuple[float, float]:
-    """Choose log c for a rejection-sampling chain, and return it with the proposals a pass takes.
+class Threshold(NamedTuple):
+    """A weight c that is worth one draw.
 
-    With H(c) = c / E min(w, c) proposals for a pass, a state of weight w is held for
-    H(max(w, c)) / H(c) iterations. An effective sample is cheapest at the posterior median of w,
-    and hardly dearer above it, so c rises until the draws are nearly independent, or H is `most`.
-
-    `log_weights` holds the finite ones among `n_proposed`.
+    Attributes
+    ----------
+    pass_cost : float
+        1 / E min(1, w / c): the proposals that it takes for one to pass.
+    draw_cost : float
+        c / E w: the proposals whose weights add up to c.
     """
-    order = np.argsort(log_weights)
-    top = log_weights[order[-1]]
-    weights = np.exp(np.maximum(log_weights[order] - top, -600))
-    costs = n_proposed * weights / (np.cumsum(weights) + weights * np.arange(len(weights))[::-1])
-    mass = weights * leverages[order]
-    below, held = np.cumsum(mass), mass * costs
-    mean_hold = (below * costs + held.sum() - np.cumsum(held)) / below[-1] / costs
+
+    log_value: float
+    pass_cost: float
+    draw_cost: float
+
+
+def weight_threshold(
+    log_weights: np.ndarray, leverages: np.ndarray, n_proposed: int, most: float
+) -> Threshold:
+    """Choose the lowest c at which draws are nearly independent, unless a pass takes over `most`.
+
+    A state of weight w is held for about max(1, w / c) draws. `log_weights` holds the finite ones
+    among `n_proposed`.
+    """
+    top = log_weights.max()
+    weights = np.exp(np.maximum(log_weights - top, -600))
     # The largest few weights are too noisy to chase.
-    enough = (2 * mean_hold - 1 <= AUTOCORRELATION_TIME) | (below >= 0.95 * below[-1])
-    index = min(int(enough.argmax()), max(int(np.searchsorted(costs, most, side="right")) - 1, 0))
-    return float(top + np.log(weights[index])), float(costs[index])
+    levelled = np.maximum(np.exp(clip_largest(log_weights, 3) - top), 1e-250)
+    mass = levelled * leverages / (levelled @ leverages)
+
+    def pass_cost(log_c: float) -> float:
+        return float(n_proposed / np.minimum(weights / np.exp(log_c), 1).sum())
+
+    def is_enough(log_c: float) -> bool:
+        return (
+            mass @ np.maximum(levelled / np.exp(log_c), 1) <= MEAN_HOLD or pass_cost(log_c) >= most
+        )
+
+    low = max(float(log_weights.min() - top), -500) - 1
+    log_c = bisect(lambda x: is_enough(x) - 0.5, low, 0, xtol=0.02) if not is_enough(low) else low
+    return Threshold(top + log_c, pass_cost(log_c), n_proposed * np.exp(log_c) / weights.sum())

@@ -74,8 +74,8 @@ def regression_adjust(
     """
     mean = fit_linear(gaps, points, weights, PENALTIES if ridge else (0.0,))
     variance = weights @ mean.residuals**2
-    # The floor stops residuals near zero from dominating on the log scale.
-    spread = fit_linear(gaps, np.log(mean.residuals**2 + 0.05 * variance + 1e-300), weights)
+    # Exact zeros need a floor, but any larger one would flatten the slope.
+    spread = fit_linear(gaps, np.log(mean.residuals**2 + 1e-8 * variance + 1e-300), weights)
     stretch = np.clip(np.exp(-gaps @ spread.slopes / 2), 1 / MAX_STRETCH, MAX_STRETCH)
     return mean.intercept + mean.residuals * stretch
 

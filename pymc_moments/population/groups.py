@@ -7,13 +7,15 @@ from scipy.sparse.csgraph import connected_components
 
 from pymc_moments.model.likelihoods import Likelihood
 from pymc_moments.model.problem import Problem
+from pymc_moments.model.recording import Origin
 from pymc_moments.numerics.mixture import StudentMixture, blend
 from pymc_moments.numerics.proposals import TAIL_DOF, fit_bulk
-from pymc_moments.numerics.weights import effective_size
+from pymc_moments.numerics.weights import effective_size, resample
 
 PRIOR_DRAWS = 4000
 # Values of the other variables that are tried before a point counts as outside the support.
 BACKGROUNDS = 8
+ANCHORS = 10
 
 
 @dataclass(frozen=True)
@@ -80,7 +82,40 @@ class Group:
         self.conditional = problem.context.size > 0 or self.size < problem.space.size
         self.proper = cover.proper
         self._backgrounds = _backgrounds(problem, cover)
-        self.broad = self._fit_broad(cover.points[:, coordinates], rng)
+        self._anchors = self._prior_anchors = np.empty((0, self.size))
+        self._floor = -np.inf
+        self.broad, typical = self._fit_broad(cover.points[:, coordinates], rng)
+        self._prior_anchors = typical[:ANCHORS]
+        self.anchor(typical[ANCHORS:])
+
+    def anchor(self, points: np.ndarray) -> None:
+        """Take the first few of these points, such as posterior draws, as plausible."""
+        self._anchors = np.vstack([self._prior_anchors, points[:ANCHORS]])
+        if not self.conditional:
+            self._floor = self._floor_below(self.problem.log_density(self._anchors))
+
+    def log_exact(
+        self, points: np.ndarray, position: np.ndarray, context: np.ndarray
+    ) -> np.ndarray:
+        """Return the exact terms, given all other variables.
+
+        Heavy-tailed proposals now and then reach absurd values, such as a rate of 1e18, at which a
+        simulator may hang or exhaust memory. So a point that is vastly less plausible than every
+        anchor, from the prior and from the posterior, counts as outside the support.
+        """
+        if self.conditional:
+            rows = self.embed(np.vstack([points, self._anchors]), position)
+            values, anchors = np.split(self.problem.log_density(rows, context), [len(points)])
+            floor = self._floor_below(anchors)
+        else:
+            values, floor = self.problem.log_density(points), self._floor
+        values[values < floor] = -np.inf
+        return values
+
+    def _floor_below(self, anchors: np.ndarray) -> float:
+        inside = anchors[anchors > -np.inf]
+        # For a normal density, this margin leaves out under 1e-8 of the mass in any dimension.
+        return inside.min() - 15 - 3 * self.size**0.5 if len(inside) else -np.inf
 
     def embed(self, points: np.ndarray, position: np.ndarray) -> np.ndarray:
         """Complete this group's points with the other coordinates of `position`."""
@@ -96,11 +131,11 @@ class Group:
         That approximation only guides a pilot run. Chains always use the exact conditional.
         """
         if not self.conditional:
-            return self.problem.log_density(points)
+            return self.log_exact(points, *self._backgrounds[0])
         values = self.broad.log_density(points)
         outside = np.arange(len(points))
         for position, context in self._backgrounds:
-            density = self.problem.log_density(self.embed(points[outside], position), context)
+            density = self.log_exact(points[outside], position, context)
             outside = outside[density == -np.inf]
             if len(outside) == 0:
                 break
@@ -108,24 +143,33 @@ class Group:
         return values
 
     def outcomes(
-        self, likelihood: Likelihood, points: np.ndarray, rng: np.random.Generator
+        self,
+        likelihood: Likelihood,
+        points: np.ndarray,
+        rng: np.random.Generator,
+        origin: Origin | None = None,
     ) -> np.ndarray:
         """Simulate one likelihood at this group's points."""
-        return self.problem.outcomes(likelihood, self.complete(points), rng)
+        return self.problem.outcomes(likelihood, self.complete(points), rng, origin)
 
     def complete(self, points: np.ndarray) -> np.ndarray:
         """Complete points with values of the other coordinates, which no simulator here reads."""
         return self.embed(points, self._backgrounds[0][0])
 
-    def _fit_broad(self, points: np.ndarray, rng: np.random.Generator) -> StudentMixture:
+    def _fit_broad(
+        self, points: np.ndarray, rng: np.random.Generator
+    ) -> tuple[StudentMixture, np.ndarray]:
+        """Return the likeness of the prior, and some typical points."""
         if not self.proper:
             centre = np.median(points, axis=0)
             factor = np.diag(np.median(np.abs(points - centre), axis=0))
             usual = StudentMixture(np.ones(1), centre[None], factor[None], np.full(1, TAIL_DOF))
-            return blend([usual.widened(10.0**power) for power in range(-1, 4)], [3, 3, 2, 1, 1])
+            return blend(
+                [usual.widened(10.0**power) for power in range(-1, 4)], [3, 3, 2, 1, 1]
+            ), points
         broad = _with_tails(fit_bulk(points, np.zeros(len(points)), rng))
         if self.conditional:
-            return broad
+            return broad, points
         # Potentials and ordinary likelihoods can shrink the prior greatly, and cost no simulation.
         adapted = broad
         for _ in range(30):
@@ -135,7 +179,9 @@ class Group:
             if effective_size(log_weights) > 0.1 * len(draws) or inside < 2 * self.size + 3:
                 break
             adapted = blend([_with_tails(fit_bulk(draws, log_weights, rng)), broad], [0.9, 0.1])
-        return adapted
+        if inside == 0:
+            return adapted, points
+        return adapted, rng.permutation(draws[resample(log_weights, 2 * ANCHORS, rng)])
 
 
 def _with_tails(bulk: StudentMixture) -> StudentMixture:

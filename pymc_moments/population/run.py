@@ -1,7 +1,8 @@
 """The course of a population ABC run: how it spends its simulations, and when it stops."""
 
 import numbers
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from copy import copy
 from math import ceil
 from typing import Any, NamedTuple
 
@@ -19,15 +20,16 @@ from pymc_moments.population.narrowing import lowest_hit_rate
 from pymc_moments.population.pilot import ABC_BUDGET, FEWEST_HITS
 from pymc_moments.population.results import Population
 from pymc_moments.population.smc import Annealer, all_failed
+from pymc_moments.simulation.store import StorePath
 
 # A proposal fitted to more effective particles than this is no better.
 LARGEST_FIT = 2000
 
 
-def abc_problem(model: pm.Model, executor: Any) -> Problem:
+def abc_problem(model: pm.Model, executor: Any, store: StorePath | None = None) -> Problem:
     """Read a model whose simulator likelihoods must all be `ABC`."""
     graph.require_simulator_likelihoods(model)
-    problem = Problem(model, executor=executor)
+    problem = Problem(model, executor=executor, store=store)
     others = [lik.name for lik in problem.likelihoods if not isinstance(lik, ABCLikelihood)]
     if others:
         raise ValueError(
@@ -71,6 +73,7 @@ class Run:
         self.problem, self.draws, self.budget, self.rng = problem, draws, budget, rng
         self.collector = Collector(problem, [np.inf] * len(problem.likelihoods), draws, rng)
         self.likelihoods = self.collector.likelihoods
+        self._latest: Callable[[], Population] | None = None
         if budget is not None and budget < self.collector.cost:
             raise ValueError(
                 f"n_simulations={budget} is too small: one particle takes {self.collector.cost}."
@@ -96,7 +99,7 @@ class Run:
             collector.nearest = max(round(keep * n_particles if keep else usual), 1)
         collector.widths = [np.inf if lik.width is None else lik.width for lik in self.likelihoods]
         for _ in collector.run(budget, self.draws):
-            yield self._stage(collector.widths, collector.size)
+            yield self._collected(collector.size)
 
     def sequential(self, adjusted: bool = False, pooled: bool = True) -> Iterator[Stage]:
         """Anneal as the step methods' pilot does, and then sample at the final epsilon."""
@@ -112,7 +115,7 @@ class Run:
         rng = np.random.default_rng(0) if as_pilot else self.rng
         annealer = Annealer(whole_group(self.problem, rng), rng, budget or ABC_BUDGET, reserve)
         for _ in annealer.run():
-            yield self._stage(annealer.widths, effective_size(annealer.log_weights()))
+            yield self._annealed(annealer)
 
         final = [np.inf if lik.width is None else lik.width for lik in self.likelihoods]
         reachable = (
@@ -120,7 +123,7 @@ class Run:
         )
         collector.widths = final if reachable or not pooled else annealer.widths
         collector.closest = list(annealer.closest.values())
-        collector.proposal = annealer.proposal
+        collector.proposal = annealer.proposal, annealer.group
         if pooled and not (as_pilot and reachable):
             collector.adopt(annealer.particles, annealer.efficiency)
         if pooled and not reachable:
@@ -136,8 +139,8 @@ class Run:
             if fitted < LARGEST_FIT and size > 2 * fitted:
                 annealer.particles, fitted = collector.population.particles, size
                 annealer.refit()
-                collector.proposal = annealer.proposal
-            yield self._stage(collector.widths, size)
+                collector.proposal = annealer.proposal, annealer.group
+            yield self._collected(size)
 
     def finish(self) -> Population:
         """Return the particles, and say what fell short."""
@@ -164,5 +167,30 @@ class Run:
             )
         return population
 
-    def _stage(self, widths: list[float], size: float) -> Stage:
-        return Stage(list(widths), size, self.problem.n_simulations)
+    def interrupted(self) -> Population | None:
+        """Return the particles of the last whole round, if it has any, and say so.
+
+        Part of a round would favour the quick simulations.
+        """
+        population = None if self._latest is None else self._latest()
+        if population is None or (size := effective_size(population.log_weights)) == 0:
+            return None
+        reached = ", ".join(f"{width:.3g}" for width in population.widths)
+        warn(
+            f"The run was interrupted. The draws are those of its last whole round, with epsilon "
+            f"{reached} and a weighted ESS of {size:,.0f}. {self.problem.how_to_resume}"
+        )
+        return population
+
+    def _annealed(self, annealer: Annealer) -> Stage:
+        # Copies, since Ctrl-C may come while the next round is changing the scales.
+        likelihoods, widths = [copy(lik) for lik in self.likelihoods], list(annealer.widths)
+        n_drawn = sum(round_.n_drawn for round_ in annealer.rounds)
+        population = Population(self.problem, likelihoods, widths, annealer.particles, n_drawn)
+        self._latest = lambda: population
+        return Stage(widths, effective_size(annealer.log_weights()), self.problem.n_simulations)
+
+    def _collected(self, size: float) -> Stage:
+        collector = copy(self.collector)
+        self._latest = lambda: collector.population
+        return Stage(list(collector.widths), size, self.problem.n_simulations)

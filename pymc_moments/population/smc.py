@@ -10,10 +10,11 @@ import numpy as np
 
 from pymc_moments.model.likelihoods import ABCLikelihood, SyntheticEstimator
 from pymc_moments.model.problem import Problem
+from pymc_moments.model.recording import Origin
 from pymc_moments.numerics.proposals import defended, fit_bulk, widen_for_sampling
 from pymc_moments.numerics.weights import clip_largest, effective_size, log_sum, resample
 from pymc_moments.population import noise
-from pymc_moments.population.groups import Group
+from pymc_moments.population.groups import ANCHORS, Group
 from pymc_moments.population.narrowing import first_true, lowest_hit_rate, narrow
 from pymc_moments.population.pool import Particles, Round, gather
 from pymc_moments.simulation.streams import new_key
@@ -121,6 +122,7 @@ class Annealer:
         if (log_weights > -np.inf).sum() < self._fewest:
             return
         broad, log_targets = self.group.broad, log_weights + self.particles.log_supply
+        self.group.anchor(points[resample(clip_largest(log_weights, ANCHORS), ANCHORS, self.rng)])
         bulk = fit_bulk(points, log_weights, self.rng)
         self.bulk = widen_for_sampling(bulk, broad, points, log_weights, log_targets, self.rng)
         self.proposal = defended(self.bulk, broad)
@@ -141,7 +143,8 @@ class Annealer:
         log_prior = self.group.log_prior(points)
         inside = log_prior > -np.inf
         points, log_prior = points[inside], log_prior[inside]
-        outcomes = [self.group.outcomes(lik, points, self.rng) for lik in self.likelihoods]
+        origin = Origin(count, log_prior, self.proposal)
+        outcomes = [self.group.outcomes(lik, points, self.rng, origin) for lik in self.likelihoods]
         scores = [lik.scores(found) for lik, found in zip(self.likelihoods, outcomes, strict=True)]
         self._prune()
         particles = Particles(points, log_prior, np.zeros(len(points)), outcomes, scores)

@@ -18,14 +18,23 @@ FEWEST_TUNING_UPDATES = 100
 MOST_RECORDED_STATISTICS = 100
 
 
-def statistic_name(kind: str, likelihood: Likelihood, problem: Problem) -> str:
-    """Name a sampler statistic, adding the likelihood's name if the model has several."""
-    return kind if problem.n_model_likelihoods == 1 else f"{kind}_{likelihood.name}"
+type Declared = dict[str, tuple[Any, list[int] | None]]
 
 
-def declare_statistics(problem: Problem) -> dict[str, tuple[Any, list[int] | None]]:
+def _declare_for(likelihood: Likelihood, problem: Problem) -> Declared:
+    """Declare one likelihood's statistics, adding its name if the model has several."""
+    kinds: Declared = {"synthetic_log_likelihood": (float, []), "synthetic_n_sim": (int, [])}
+    if isinstance(likelihood, ABCLikelihood):
+        kinds = {"abc_epsilon": (float, []), "abc_distance": (float, [])}
+        if (size := len(likelihood.names)) <= MOST_RECORDED_STATISTICS:
+            kinds |= {"abc_summary": (float, [size]), "abc_scale": (float, [size])}
+    suffix = "" if problem.n_model_likelihoods == 1 else f"_{likelihood.name}"
+    return {kind + suffix: spec for kind, spec in kinds.items()}
+
+
+def declare_statistics(problem: Problem) -> Declared:
     """Return the type and shape of everything that a draw records."""
-    declared: dict[str, tuple[Any, list[int] | None]] = {
+    declared: Declared = {
         "simulator_acceptance": (float, []),
         "n_simulations": (int, []),
         "n_failed_simulations": (int, []),
@@ -33,16 +42,7 @@ def declare_statistics(problem: Problem) -> dict[str, tuple[Any, list[int] | Non
         "warning": (SamplerWarning, None),
     }
     for likelihood in problem.likelihoods:
-        kinds: dict[str, tuple[Any, list[int] | None]]
-        if isinstance(likelihood, ABCLikelihood):
-            kinds = {"abc_epsilon": (float, []), "abc_distance": (float, [])}
-            if (size := len(likelihood.simulation.names)) <= MOST_RECORDED_STATISTICS:
-                kinds |= {"abc_summary": (float, [size]), "abc_scale": (float, [size])}
-        else:
-            kinds = {"synthetic_log_likelihood": (float, []), "synthetic_n_sim": (int, [])}
-        declared |= {
-            statistic_name(kind, likelihood, problem): spec for kind, spec in kinds.items()
-        }
+        declared |= _declare_for(likelihood, problem)
     return declared
 
 
@@ -62,56 +62,58 @@ class Chain:
         self.problem, self.pilots, self.schedule, self.rng = problem, pilots, schedule, rng
         self.tune, self.draws = tune, draws
         self.samplers: list[GroupSampler] = []
-        self._declared = declare_statistics(problem)
-        self._count = 0
+        self._names = {lik.name: list(_declare_for(lik, problem)) for lik in problem.likelihoods}
+        self._count = self._accepted = self._proposed = 0
+        self._counts = (problem.n_simulations, problem.n_failed)
+        self._statistics: dict[str, Any] = {}
         self._start_count = problem.n_simulations
         self._start_failed = problem.n_failed
         self._n_pilot_simulations = n_pilot_simulations
         self._values: dict[str, np.ndarray] = {}
         self._first_seen: dict[str, list[np.ndarray]] = {}
-        self._moves = np.zeros(len(pilots), int)
-        self._standing = np.zeros(len(pilots), int)
-        self._longest_stand = np.zeros(len(pilots), int)
+        self._moves = [0] * len(pilots)
+        self._standing = [0] * len(pilots)
+        self._longest_stand = [0] * len(pilots)
 
     def step(
         self, point: Mapping[str, np.ndarray], tuning: bool
     ) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
         """Return the new values of the chain's variables, and the draw's statistics."""
         problem = self.problem
-        simulated, failed = problem.n_simulations, problem.n_failed
         if self.samplers:
             self._follow(point)
         else:
             self._start(point)
-        # The first tuning draw is the starting point itself.
-        updates = (
-            1
-            if not tuning
-            else ceil(self._n_tuning / max(self.tune - 1, 1)) * (self._count > 0 or self.tune == 1)
-        )
-        accepted = iterations = 0
+        updates = 1
+        if tuning:  # the first tuning draw is the starting point itself
+            updates = ceil(self._n_tuning / max(self.tune - 1, 1)) if self._count else 0
+        accepted = 0
         for index, sampler in enumerate(self.samplers):
             while not tuning and sampler.tuning:
                 sampler.update()
             for _ in range(updates):
                 moved, tried = sampler.update()
-                accepted, iterations = accepted + moved, iterations + tried
+                accepted += moved
+                self._accepted, self._proposed = self._accepted + moved, self._proposed + tried
                 if not tuning:
                     self._watch(index, moved)
-        if len(self.samplers) > 1:
-            self._check_separation()
+        if accepted or self._count <= self.tune:
+            if len(self.samplers) > 1:
+                self._check_separation()
+            self._values = problem.space.unflatten(self.position)
+            self._statistics = self._likelihood_statistics()
         self._count += 1
-        self._values = problem.space.unflatten(self.position)
+        (simulated, failed), self._counts = self._counts, (problem.n_simulations, problem.n_failed)
         statistics = {
-            "simulator_acceptance": accepted / max(iterations, 1),
-            "n_simulations": problem.n_simulations - simulated,
-            "n_failed_simulations": problem.n_failed - failed,
-            "total_simulations": self._n_pilot_simulations
-            + problem.n_simulations
-            - self._start_count,
+            "simulator_acceptance": self._accepted / max(self._proposed, 1),
+            "n_simulations": self._counts[0] - simulated,
+            "n_failed_simulations": self._counts[1] - failed,
+            "total_simulations": self._n_pilot_simulations + self._counts[0] - self._start_count,
             "warning": self._closing_message() if self.finished else None,
         }
-        return self._values, statistics | self._likelihood_statistics()
+        if self._count == self.tune:
+            self._accepted = self._proposed = 0
+        return self._values, statistics | self._statistics
 
     @property
     def finished(self) -> bool:
@@ -233,27 +235,15 @@ class Chain:
     def _likelihood_statistics(self) -> dict[str, Any]:
         statistics: dict[str, Any] = {}
         for sampler in self.samplers:
-            walker = sampler.walker
-            for likelihood, outcome, width in zip(
-                sampler.group.likelihoods, walker.state.outcomes, walker.widths, strict=True
-            ):
-                found: dict[str, Any]
+            state, widths = sampler.walker.state, sampler.walker.widths
+            for index, likelihood in enumerate(sampler.group.likelihoods):
+                scores = state.scores[index][0]
+                values: tuple[Any, ...]
                 if isinstance(likelihood, ABCLikelihood):
-                    distances = likelihood.scores(outcome)[0]
-                    nearest = distances.argmin()
-                    found = {
-                        "abc_epsilon": width,
-                        "abc_distance": distances[nearest],
-                        "abc_summary": outcome[0, nearest].copy(),
-                        "abc_scale": likelihood.scale,
-                    }
+                    nearest = scores.argmin()
+                    summary = state.outcomes[index][0, nearest].copy()
+                    values = (widths[index], scores[nearest], summary, likelihood.scale)
                 else:
-                    found = {
-                        "synthetic_log_likelihood": outcome[0],
-                        "synthetic_n_sim": likelihood.n_sim,
-                    }
-                statistics |= {
-                    statistic_name(kind, likelihood, self.problem): value
-                    for kind, value in found.items()
-                }
-        return {name: value for name, value in statistics.items() if name in self._declared}
+                    values = (scores, likelihood.n_sim)
+                statistics.update(zip(self._names[likelihood.name], values, strict=False))
+        return statistics

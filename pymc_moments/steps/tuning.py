@@ -9,7 +9,9 @@ from pymc_moments.model.likelihoods import ABCLikelihood
 from pymc_moments.numerics.mixture import StudentMixture, blend
 from pymc_moments.numerics.proposals import defended, fit_bulk
 from pymc_moments.population.pilot import Pilot
-from pymc_moments.steps.moves import IndependenceMove, RandomWalkMove, Record, Walker
+from pymc_moments.steps.independence import ImportanceMove, IndependenceMove
+from pymc_moments.steps.local import RandomWalkMove
+from pymc_moments.steps.walker import Record, Walker
 
 # The share of tuning that anneals, and the shares of the rest after which the moves are adapted.
 ANNEALING = 0.2
@@ -86,7 +88,8 @@ class GroupSampler:
 
     def _move(self, updates_ahead: int) -> None:
         self._independent.run(self.n_independent, self.n_independent * updates_ahead, self._far)
-        self._local.run(self.n_local, self._near)
+        if self.n_local:
+            self._local.run(self.n_local, self._near)
 
     def _propose_from(self, proposal: StudentMixture) -> None:
         self._independent = IndependenceMove(self.walker, proposal, self._bulk, self._effort)
@@ -103,7 +106,7 @@ class GroupSampler:
         if schedule is not None:
             return np.maximum(np.array(schedule)[np.arange(count) * len(schedule) // count], final)
         # Start wide enough for the whole prior, and for the chain's own starting point.
-        own = likelihood.scores(self.walker.state.outcomes[index]).min()
+        own = self.walker.state.scores[index].min()
         top = max(self.pilot.starting_widths[index], own if np.isfinite(own) else 0.0)
         return np.geomspace(top, final or top / 100, count) if top else np.zeros(count)
 
@@ -154,6 +157,9 @@ class GroupSampler:
             if self.group.conditional:
                 self.n_independent = int(np.clip(1.5 / acceptance, 1, max(self._most / cost, 1)))
         self._independent.limit(most, adapting=not last)
+        alone = not (self.n_local or self.group.conditional)
+        if last and alone and self._independent.threshold.log_value > -np.inf:
+            self._independent = ImportanceMove(self._independent)
 
     def _refit(self, visited: np.ndarray) -> None:
         """Fit the proposal to the chain itself, if that clearly does better on later draws."""
