@@ -29,7 +29,7 @@ MOST_STATISTICS = 500
 # With the covariance in the objective, the features number the square of the statistics.
 MOST_STATISTICS_WITH_COVARIANCE = 60
 RESAMPLES = 1000
-# Another solution is a rival if it is this many standard errors away, and fits within this deviance.
+# Another solution is a rival if it is this many standard errors away, and this near in deviance.
 RIVAL_DISTANCE, RIVAL_DEVIANCE = 4.0, 4.0
 
 type Fitted = BareSimulator | SimulatedModel
@@ -243,8 +243,9 @@ def _solve(
         # The cheap deviances are noisy, so near misses get a careful look too.
         is_near_miss = deviance(solution) < deviance(found[0]) + 3 * RIVAL_DEVIANCE
         is_new = all(other.distance(solution.point) > RIVAL_DISTANCE for other in polished)
-        if not polished or (is_near_miss and is_new and solution.converged):
-            better = search.descend(solution.point, solution.axes, polished)
+        is_isolated = solution.converged and solution.slopes.resolved.all()
+        if not polished or (is_near_miss and is_new and is_isolated):
+            better = search.polish(solution, polished)
             polished += [better] if better else []
     if not polished:
         raise ValueError(
@@ -256,6 +257,7 @@ def _solve(
         other
         for other in others
         if other.converged
+        and best.slopes.resolved.all()
         and deviance(other) < deviance(best) + RIVAL_DEVIANCE
         and best.distance(other.point) > RIVAL_DISTANCE
     ]
@@ -292,17 +294,20 @@ def _conclude(
         for source in fitted.sources
         for name in source.simulation.names
     ]
+    is_chosen = [source.is_chosen for source in fitted.sources for _ in source.simulation.names]
     notes = []
     if (missed := features.constant & (features.mean != observed)).any():
         notes.append(
-            f"The statistics {list_names(names, missed)} never vary in simulations at the estimate, "
-            "yet differ from the data's, so the errors do not hold. Change the model or drop them."
+            f"The statistics {list_names(names, missed)} never vary in simulations at the "
+            "estimate, yet differ from the data's, so the errors do not hold. Change the model, "
+            "or drop them."
         )
     for rival in rivals:
         values = zip(labels[:8], fitted.natural(rival.point[None])[0], strict=False)
+        listed = ", ".join(f"{label} = {value:.4g}" for label, value in values)
         notes.append(
-            f"Another solution fits about as well: {', '.join(f'{n} = {x:.4g}' for n, x in values)}."
-            " The errors describe this one only. Add statistics or bounds that tell them apart."
+            f"Another solution fits about as well: {listed}. The errors describe this one only. "
+            "Add statistics or bounds that tell them apart."
         )
     simulations = [source.simulation for source in fitted.sources]
     details: dict[str, Any] = {"n_sim": search.effort.mean}
@@ -324,8 +329,7 @@ def _conclude(
         else "the estimate kept moving. Raise max_iter, or use statistics that are nearer normal",
         j_reason=None if objective == "moments" else "it belongs to objective='moments'",
         at_bound=_at_bound(fitted, search, solution) & ~local.unidentified,
-        # Statistics that are constant or repeated carry nothing, and dropping them costs nothing.
-        redundant=~features.weights.used,
+        redundant=~features.weights.used & np.array(is_chosen),
         details=details,
         notes=notes,
     )

@@ -40,11 +40,15 @@ def count_candidates(size: int) -> int:
 
 @dataclass(frozen=True)
 class Source:
-    """One observed data set and the simulation of its statistics."""
+    """One observed data set and the simulation of its statistics.
+
+    `is_chosen` tells whether the user chose the statistics, and so should hear of redundant ones.
+    """
 
     name: str
     simulation: Simulation
     data: Any
+    is_chosen: bool = True
 
     @classmethod
     def of(cls, name: str, functions: UserFunctions, data: Any, executor: Any) -> "Source":
@@ -258,7 +262,8 @@ class SimulatedModel:
 
     def _ordinary_source(self, rv: Variable, summary: Any, executor: Any) -> Source:
         simulator, region = OrdinarySimulator(self.problem, rv), self.region
-        if summary is None:
+        is_chosen = summary is not None
+        if not is_chosen:
             size = len(region.lower)
             # Near the middle of the priors, a link function leaves the regressors recognisable.
             near = region.centre + 0.1 * (region.candidates[: 4 * size + 10] - region.centre).clip(
@@ -268,7 +273,8 @@ class SimulatedModel:
             rows = self.chart.to_space(near, self._backgrounds[0])
             summary = simulator.default_summary(rows, size)
         functions = UserFunctions(simulator, summary, ("the unconstrained parameters",))
-        return Source.of(rv.name, functions, simulator.data[()], executor)
+        source = Source.of(rv.name, functions, simulator.data[()], executor)
+        return replace(source, is_chosen=is_chosen)
 
     def simulate(self, points: np.ndarray, key: int, repeats: int) -> np.ndarray:
         """Return (runs, statistics), with every observed variable's statistics side by side."""

@@ -1,14 +1,15 @@
 """Simulating an ordinary PyMC likelihood as though it were a user's simulator."""
 
-from collections.abc import Callable
-from typing import Any
-
 import numpy as np
+import pytensor
 import pytensor.tensor as pt
 from pymc.distributions.shape_utils import change_dist_size
 from pymc.pytensorf import compile as compile_random
 from pymc.pytensorf import find_rng_nodes, reseed_rngs
-from pytensor.graph import Variable, ancestors, graph_replace, vectorize_graph
+from pytensor.graph import Variable, ancestors, graph_replace
+from pytensor.graph.op import HasInnerGraph
+from pytensor.tensor.blockwise import Blockwise
+from pytensor.tensor.random.basic import CategoricalRV
 from pytensor.tensor.type import TensorType
 
 from pymc_moments.model import graph
@@ -19,6 +20,12 @@ from pymc_moments.numerics.auxiliary import AuxiliaryStatistics
 def inputs_of(rv: Variable) -> list[Variable]:
     """Return the arrays that an observed variable is drawn from."""
     return [var for var in rv.owner.inputs if isinstance(var.type, TensorType)]
+
+
+def _is_vectorised(draw: Variable) -> bool:
+    """Tell whether NumPy makes a draw in a few large calls. Compiling would then only add time."""
+    looping = (HasInnerGraph, Blockwise, CategoricalRV)
+    return not any(var.owner and isinstance(var.owner.op, looping) for var in ancestors([draw]))
 
 
 class OrdinarySimulator:
@@ -46,12 +53,11 @@ class OrdinarySimulator:
             draw, self._loops = change_dist_size(draw, (size,), expand=True), False
         except NotImplementedError:
             self._loops = True
-        # NumPy does the work in a few large calls, so compiling would only add seconds.
         self._draw = compile_random(
             [self._row, size],
             draw,
             random_seed=0,
-            mode=graph.UNCOMPILED,
+            mode=graph.UNCOMPILED if _is_vectorised(draw) else None,
             accept_inplace=True,
             on_unused_input="ignore",
         )
@@ -80,12 +86,17 @@ class OrdinarySimulator:
             # Wide priors reach values that NumPy refuses, such as a Poisson rate of 1e20.
             return np.full((count, *self.data.shape), np.nan)
 
-    def default_summary(self, rows: np.ndarray, n_params: int) -> Callable[[np.ndarray], Any]:
+    def default_summary(self, rows: np.ndarray, n_params: int) -> AuxiliaryStatistics | None:
         """Choose statistics from how the likelihood's inputs vary over `rows` and observations."""
-        varying = [var for var in self._inputs if self._row in ancestors([var])]
-        batch = pt.dmatrix("points")
+        varying = [
+            var
+            for var in self._inputs
+            if self._row in ancestors([var]) and not find_rng_nodes([var])
+        ]
+        mode = graph.UNCOMPILED if all(map(_is_vectorised, varying)) else None
+        evaluate = pytensor.function([self._row], varying, mode=mode, on_unused_input="ignore")
         with np.errstate(all="ignore"):
-            inputs = graph.evaluate(vectorize_graph(varying, {self._row: batch}), {batch: rows})
+            inputs = [np.array(values) for values in zip(*map(evaluate, rows), strict=True)]
         shape, patterns = self.data.shape, []
         for values in inputs:
             # An input may have a last axis of its own, as the probabilities of categories do.

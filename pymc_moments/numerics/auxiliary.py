@@ -52,8 +52,10 @@ class AuxiliaryStatistics:
     is_batched = True
 
     @classmethod
-    def of(cls, data: np.ndarray, patterns: list[np.ndarray], n_params: int, length: int) -> Self:
-        """Build the statistics.
+    def of(
+        cls, data: np.ndarray, patterns: list[np.ndarray], n_params: int, length: int
+    ) -> Self | None:
+        """Build the statistics, or return None where the data are too few to need any.
 
         `patterns` holds, for each of the likelihood's parameters that differs between observations,
         its values at several parameter points, as (observations, points).
@@ -65,6 +67,8 @@ class AuxiliaryStatistics:
         shared = [columns] if columns is not None and 1 < length < size else []
         most = min(2 * n_params + length * len(shared), size - 1)
         basis = pattern_basis(np.column_stack([np.ones(size), *patterns, *shared]), most)
+        if basis.shape[1] == size:
+            return None
         spread_basis = basis if len(patterns) > 1 and basis.shape[1] < size / 10 else basis[:, :1]
         fitted = basis @ (basis.T @ values) if basis.shape[1] > 1 else np.median(values)
         residuals = (values - fitted)[:, None]

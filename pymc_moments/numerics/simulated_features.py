@@ -114,7 +114,7 @@ class Features:
         return projected
 
     def deviance(self, targets: np.ndarray) -> float:
-        """Return -2 log of the mean synthetic likelihood of the targets, to compare solutions by."""
+        """Return the mean of -2 log synthetic likelihood over the targets, to rank solutions."""
         root = self.weights.root[:, self.weights.used]
         log_volume = -2 * np.log(root.diagonal() / np.sqrt(2 * np.pi)).sum()
         distance = (self.whiten(targets) ** 2).sum(axis=1).mean()

@@ -227,7 +227,11 @@ class Search:
         return point, first_length, float(gap @ gap)
 
     def descend(
-        self, point: np.ndarray, axes: np.ndarray, known: Sequence[Solution] = ()
+        self,
+        point: np.ndarray,
+        axes: np.ndarray,
+        known: Sequence[Solution],
+        features: Features | None = None,
     ) -> Solution | None:
         """Alternate new weights and slopes with steps, until the steps are no more than noise.
 
@@ -235,9 +239,10 @@ class Search:
         """
         solution, last_move, size = None, np.zeros(len(point)), len(point)
         for _ in range(self.effort.max_iter):
-            features = self.features(point)
+            # Where the runs stop varying, as when a rate reaches zero, the last weights serve.
+            features = self.features(point) or features
             if features is None:
-                return solution
+                return None
             slopes = self.slopes(point, axes, features)
             before, axes = axes, self.resized(point, slopes)
             new, length, misfit = self.advance(point, axes, features, slopes)
@@ -259,6 +264,17 @@ class Search:
             point = halfway if turns_back and self.region.allows(halfway[None])[0] else new
             last_move = move
         return solution
+
+    def polish(self, solution: Solution, known: Sequence[Solution]) -> Solution | None:
+        """Carry on from a cheaper descent. Where the data are silent, start nearer the priors."""
+        region, point = self.region, solution.point
+        silent = solution.axes[:, ~solution.slopes.resolved]
+        scaled = silent / region.spread[:, None], (region.centre - point) / region.spread
+        central = point + silent @ np.linalg.lstsq(*scaled)[0]
+        if region.allows(central[None])[0] and self.gap(central, solution.features) is not None:
+            point = central
+        features = replace(solution.features, with_products=self.with_products)
+        return self.descend(point, solution.axes, known, features)
 
     def rounded(self, solution: Solution) -> Solution:
         """Fix integers at their nearest values, and refit the other coordinates around them."""
