@@ -74,8 +74,9 @@ def to_numbers(cells, decimal):
 
 def draw_digits(real, generated, path):
     figure = Figure(figsize=(8, 3.2), layout="constrained")
+    grid = figure.subplots(1, 2, gridspec_kw={"wspace": 0.12})
     panels = {"Handwritten": real, "Generated": generated}
-    for axes, (title, images) in zip(figure.subplots(1, 2), panels.items(), strict=True):
+    for axes, (title, images) in zip(grid, panels.items(), strict=True):
         tiles = np.pad(images[:48], [(0, 0), (1, 1), (1, 1)]).reshape(6, 8, 10, 10)
         axes.imshow(tiles.swapaxes(1, 2).reshape(60, 80), cmap="gray_r")
         axes.set_title(title)

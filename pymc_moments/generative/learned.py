@@ -25,9 +25,9 @@ from pymc_moments.generative.learned_training import (
     train,
 )
 
-# Steps, and the rates of the generator and of the classifier.
-_FOR_MANY_PARAMETERS = 5000, 4e-3, 3e-3
-_FOR_FEW_PARAMETERS = 1000, 3e-2, 1e-2
+# The default steps and learning rate.
+_FOR_MANY_PARAMETERS = 5000, 4e-3
+_FOR_FEW_PARAMETERS = 1000, 3e-2
 _N_TRIAL_ROWS = 256
 
 
@@ -116,9 +116,7 @@ def fit_generator(
     rng = np.random.default_rng(random_seed)
     n_values = rows[0].size
     has_few = generator is not None and count_parameters(start) <= FEW_PARAMETERS
-    usual_steps, usual_rate, classifier_rate = (
-        _FOR_FEW_PARAMETERS if has_few else _FOR_MANY_PARAMETERS
-    )
+    usual_steps, usual_rate = _FOR_FEW_PARAMETERS if has_few else _FOR_MANY_PARAMETERS
     usual_noise = networks.default_noise_dim(n_values) if generator is None else n_values
     settings = Settings(
         is_learned=moments == "learned",
@@ -126,7 +124,6 @@ def fit_generator(
         batch_size=check_count("batch_size", batch_size, 2),
         noise_dim=check_count("noise_dim", usual_noise if noise_dim is None else noise_dim),
         learning_rate=usual_rate if learning_rate is None else learning_rate,
-        classifier_rate=classifier_rate,
         penalty=penalty,
     )
     if not (isinstance(rate := settings.learning_rate, numbers.Real) and 0 < rate < np.inf):

@@ -35,7 +35,6 @@ class Settings(NamedTuple):
     batch_size: int
     noise_dim: int
     learning_rate: float
-    classifier_rate: float
     penalty: float
 
 
@@ -48,7 +47,6 @@ class _State(NamedTuple):
 
 class _Fixed(NamedTuple):
     context: Any
-    classifier_rate: float
     penalty: float
     usual_gradient_size: jax.Array
     longest_strides: jax.Array | None
@@ -62,6 +60,7 @@ class _Batches(NamedTuple):
     rates: np.ndarray
 
 
+@functools.lru_cache
 def learning_rates(peak: float, steps: int) -> np.ndarray:
     """Warm up, then decay along a cosine."""
     schedule = optax.warmup_cosine_decay_schedule(0, peak, steps // 30, steps, peak / 100)
@@ -94,9 +93,7 @@ def train(
     if has_few:  # without a cap, a parameter runs away wherever its effect saturates
         longest = strides(draw, params, _normals(rng, 256, settings.noise_dim), context)
     state, size = _begin(network, params, network_params, coded[rng.choice(len(coded), 64)])
-    fixed = jax.device_put(
-        _Fixed(context, settings.classifier_rate, settings.penalty, size, longest)
-    )
+    fixed = jax.device_put(_Fixed(context, settings.penalty, size, longest))
     n_rounds = -(-settings.steps // GENERATOR_STEPS)
     records, path = [], []
     with progress_bar(progressbar) as progress:
@@ -123,9 +120,11 @@ def as_floats(tree: Any) -> Any:
     return jax.tree.map(lambda leaf: np.asarray(leaf, dtype=jnp.result_type(float)), tree)
 
 
-def _classifier_optimizer(rate: float) -> optax.GradientTransformation:
-    # The decay fades units that fit only noise, and their moments with them.
-    return optax.adamw(rate, b1=0.5, b2=0.99, weight_decay=0.3)
+def _classifier_optimizer(has_few: bool) -> optax.GradientTransformation:
+    # A few parameters need only a few smooth moments, and decay fades those that carry noise.
+    # A network needs the fine ones too.
+    rate, decay = (1e-2, 0.3) if has_few else (3e-3, 0.0)
+    return optax.adamw(rate, b1=0.5, b2=0.99, weight_decay=decay)
 
 
 def _normals(rng: np.random.Generator, *shape: int) -> np.ndarray:
@@ -155,7 +154,7 @@ def _batches(
 def _begin(
     network: lm.Network, params: Params, network_params: Params, x: jax.Array
 ) -> tuple[_State, jax.Array]:
-    adams = GENERATOR_ADAM.init(params), _classifier_optimizer(0).init(network_params)
+    adams = GENERATOR_ADAM.init(params), _classifier_optimizer(False).init(network_params)
     state = _State(params, adams[0], network_params, adams[1])
     return state, lm.gradient_size(network, network_params, x)
 
@@ -180,7 +179,7 @@ def _round(
 def _train_classifier(
     draw: Draw, network: lm.Network, state: _State, fixed: _Fixed, batches: _Batches
 ) -> tuple[_State, jax.Array]:
-    optimizer = _classifier_optimizer(fixed.classifier_rate)
+    optimizer = _classifier_optimizer(has_few=fixed.longest_strides is not None)
 
     def step(carry: tuple, batch: tuple) -> tuple[tuple, jax.Array]:
         (network_params, adam), (real, noise) = carry, batch
