@@ -33,6 +33,11 @@ def warn(message: str) -> None:
     warnings.warn(message, MomentsWarning, skip_file_prefixes=(str(Path(__file__).parent),))
 
 
+def is_auto(value: Any) -> bool:
+    """Tell whether an option, which may be an array, is left to the pilot run."""
+    return isinstance(value, str) and value == "auto"
+
+
 def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
     """Refuse a value that is not one of the choices, and list them."""
     if not (value is None or isinstance(value, str)) or value not in choices:

@@ -8,11 +8,10 @@ import numpy as np
 import pandas as pd
 import pymc as pm
 
-from pymc_moments.common import RandomSeed, check_choice, check_count, progress_bar
+from pymc_moments.common import RandomSeed, check_choice, check_count, is_auto, progress_bar
 from pymc_moments.estimation.estimate import Estimate
 from pymc_moments.estimation.simulated_inference import j_test, linearise
 from pymc_moments.estimation.simulated_sources import BareSimulator, SimulatedModel, Source
-from pymc_moments.model.likelihoods import is_auto
 from pymc_moments.numerics.distances import euclidean
 from pymc_moments.numerics.moment_steps import list_names
 from pymc_moments.numerics.simulated_region import choose_starts

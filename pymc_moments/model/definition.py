@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pymc_moments.model.likelihoods import ABCSettings, Likelihood, SyntheticSettings
+from pymc_moments.model.likelihoods import ABCSettings, Likelihood
+from pymc_moments.model.synthetic import SyntheticSettings
 from pymc_moments.simulation.functions import UserFunctions
 from pymc_moments.simulation.layout import Layout, Shape
 from pymc_moments.simulation.simulation import Simulation

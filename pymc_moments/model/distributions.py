@@ -16,8 +16,9 @@ from pytensor.graph import Variable
 from pymc_moments.common import check_choice
 from pymc_moments.model.definition import Definition, as_array
 from pymc_moments.model.graph import UNCOMPILED, evaluate, mark_parents
-from pymc_moments.model.likelihoods import ABCSettings, SyntheticSettings
+from pymc_moments.model.likelihoods import ABCSettings
 from pymc_moments.model.ops import ABCRV, SimulatorLikelihoodRV, Summarise, SyntheticLikelihoodRV
+from pymc_moments.model.synthetic import SyntheticSettings
 from pymc_moments.simulation.functions import Catch, UserFunctions
 from pymc_moments.simulation.marks import is_batched
 from pymc_moments.simulation.streams import Streams

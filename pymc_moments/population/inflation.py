@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pymc_moments.common import logger
-from pymc_moments.model.likelihoods import is_auto
+from pymc_moments.common import is_auto, logger
 from pymc_moments.numerics.regression import widening
 from pymc_moments.numerics.weights import effective_size, resample
 from pymc_moments.population.results import Population

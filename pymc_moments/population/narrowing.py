@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from pymc_moments.model.likelihoods import Discrepancy, SyntheticEstimator
+from pymc_moments.model.likelihoods import Discrepancy
+from pymc_moments.model.synthetic import SyntheticEstimator
 
 type Scored = Discrepancy | SyntheticEstimator
 

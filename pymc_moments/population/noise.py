@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pymc_moments.model.likelihoods import SyntheticEstimator
+from pymc_moments.model.synthetic import SyntheticEstimator
 from pymc_moments.population.groups import Group
 
 # Noisier estimates make a chain stick; quieter ones cost more than they gain.

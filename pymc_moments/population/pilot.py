@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from pymc_moments.common import check_count, logger, warn
-from pymc_moments.model.likelihoods import SyntheticEstimator
 from pymc_moments.model.problem import Problem
+from pymc_moments.model.synthetic import SyntheticEstimator
 from pymc_moments.numerics.mixture import StudentMixture, blend
 from pymc_moments.numerics.weights import effective_size
 from pymc_moments.population.groups import Group, independent_groups

@@ -8,9 +8,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from pymc_moments.model.likelihoods import ABCLikelihood, SyntheticEstimator
+from pymc_moments.model.likelihoods import ABCLikelihood
 from pymc_moments.model.problem import Problem
 from pymc_moments.model.recording import Origin
+from pymc_moments.model.synthetic import SyntheticEstimator
 from pymc_moments.numerics.proposals import defended, fit_bulk, widen_for_sampling
 from pymc_moments.numerics.weights import clip_largest, effective_size, log_sum, resample
 from pymc_moments.population import noise

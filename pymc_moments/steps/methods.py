@@ -13,9 +13,10 @@ from rich.progress import TextColumn
 from rich.table import Column
 
 from pymc_moments.model import graph
-from pymc_moments.model.likelihoods import ABCLikelihood, SyntheticEstimator
+from pymc_moments.model.likelihoods import ABCLikelihood
 from pymc_moments.model.ops import HOLDERS
 from pymc_moments.model.problem import Problem
+from pymc_moments.model.synthetic import SyntheticEstimator
 from pymc_moments.population.pilot import run_pilots
 from pymc_moments.simulation.relay import SharedWorkers
 from pymc_moments.steps.chain import Chain, declare_statistics
