@@ -23,7 +23,7 @@ UV_PYTHON = ["uv", "run", "--no-project", "--isolated", "--with", "plenoptic==2.
 SOUNDS = Path(__file__).parents[2] / "shared" / "data" / "sound"
 GOAL = 1e-3
 # The number of seeds, and plenoptic's CPU seconds for each.
-IMAGES = {"gravel": (3, 60), "brick": (1, 20), "grass": (1, 20)}
+IMAGES = {"gravel": (3, 45), "brick": (1, 12), "grass": (1, 12)}
 
 
 def timed(function, *args, seed):

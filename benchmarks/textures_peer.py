@@ -40,7 +40,8 @@ def synthesize(model, target, loss, seed, goal, budget):
     """Run until the error reaches the goal or the time the budget. Judging is not timed."""
     po.set_seed(seed)
     metamer = po.Metamer(target, model, loss_function=loss)
-    metamer.setup(optimizer=torch.optim.LBFGS, optimizer_kwargs=LBFGS)
+    noise = target.mean() + 0.1 * (torch.rand_like(target) - 0.5)
+    metamer.setup(noise, optimizer=torch.optim.LBFGS, optimizer_kwargs=LBFGS)
     seconds, error = 0, np.inf
     while error > goal and seconds < budget:
         start = process_time()
@@ -55,7 +56,9 @@ def main(folder):
     job = np.load(folder / "job.npz")
     target = as_tensor(job["target"])
     model = po.models.PortillaSimoncelli(target.shape[-2:], spatial_corr_width=7).eval()
-    loss = po.loss.portilla_simoncelli_loss_factory(model, target)
+    # Without its extra weight on the high-pass variance, the loss is the very error judged here.
+    plain = {"var_highpass_residual": torch.ones(1)}
+    loss = po.loss.portilla_simoncelli_loss_factory(model, target, plain)
     gradient = gradient_seconds(model, target, loss)
     runs = [
         synthesize(model, target, loss, seed, job["goal"], job["budget"])

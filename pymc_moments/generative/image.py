@@ -54,8 +54,8 @@ def synthesize_image(
     *,
     n_scales: int | None = None,
     weights: Mapping[str, float] | None = None,
-    tolerance: float = 1e-3,
-    max_steps: int = 2000,
+    tolerance: float = 7e-4,
+    max_steps: int = 3000,
     random_seed: RandomSeed = None,
     progressbar: bool = True,
 ) -> Synthesis:

@@ -24,6 +24,8 @@ from pymc_moments.generative.sound_model import as_mono, cochlea_for, measure_so
 
 # The levels and the slow modulations are the last to settle under equal weights.
 DEFAULT_WEIGHTS = {"envelope_mean": 10, "modulation_power": 3}
+# A steady tone has families that are zero, whose errors cannot be relative.
+LEAST_SCALE = 0.01
 # The starting noise follows the target's spectrum at this many points in each band.
 POINTS_PER_BAND = 4
 
@@ -115,7 +117,7 @@ def _count_samples(duration: float, rate: float) -> int:
 
 def _goal(target: np.ndarray, rate: float, weights: Mapping[str, float] | None) -> Goal:
     values = measure_sound(target, cochlea_for(target, rate))
-    scales = {name: np.sqrt(np.mean(value**2)) for name, value in values.items()}
+    scales = {name: max(np.sqrt(np.mean(value**2)), LEAST_SCALE) for name, value in values.items()}
     # Judged as one family, the loudest band would hide the errors of all the others.
     scales["band_variance"] = values["band_variance"] + 10 * SILENCE
     defaults = dict.fromkeys(values, 1) | DEFAULT_WEIGHTS
