@@ -25,6 +25,7 @@ CAPACITY = 100_000
 # Without a budget, go past the first figure only if the second promises enough samples.
 SIMULATIONS_TO_JUDGE = 1_000_000
 MOST_SIMULATIONS = 200_000_000
+ESTIMATE_DRAWS = 4000
 
 
 class Collector:
@@ -194,7 +195,12 @@ def proposal_from(
         draws = source["posterior"].data_vars
         source = {name: v.values.reshape(-1, *v.shape[2:]) for name, v in draws.items()}
     elif hasattr(source, "initvals"):
-        source = _draws_of_estimate(source, rng)
+        drawn = _draws_of_estimate(source, rng)
+        if len(drawn) < len(source.initvals):
+            # Variables that feed no data have a starting value, but no estimate.
+            broad = whole_group(problem, rng).broad.draw(ESTIMATE_DRAWS, rng)
+            drawn = problem.values(broad, deterministics=False) | drawn
+        source = drawn
     elif not isinstance(source, Mapping):
         raise TypeError(
             f"proposal must be an Estimate, a DataTree or a dict of draws, got {source!r:.100}."
@@ -220,7 +226,9 @@ def _draws_of_estimate(estimate: Any, rng: np.random.Generator) -> dict[str, np.
         )
     units = np.where(errors > 0, errors, 1.0)
     correlation = np.asarray(estimate.cov) / np.outer(units, units)
-    normal = rng.multivariate_normal(np.zeros(len(units)), correlation, 4000, check_valid="ignore")
+    normal = rng.multivariate_normal(
+        np.zeros(len(units)), correlation, ESTIMATE_DRAWS, check_valid="ignore"
+    )
     rows = np.asarray(estimate.params) + normal * units
     shapes = {name: np.shape(value) for name, value in estimate.initvals.items()}
     parts = np.split(
@@ -229,4 +237,5 @@ def _draws_of_estimate(estimate: Any, rng: np.random.Generator) -> dict[str, np.
     return {
         name: part.reshape(-1, *shape)
         for (name, shape), part in zip(shapes.items(), parts, strict=True)
+        if part.size
     }
