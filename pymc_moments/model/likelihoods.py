@@ -17,6 +17,7 @@ from pymc_moments.common import check_choice, check_count, is_auto
 from pymc_moments.model.synthetic import SyntheticEstimator
 from pymc_moments.numerics.distances import NORMS, decorrelation, robust_scale, trimmed_covariance
 from pymc_moments.numerics.kernels import KERNELS, log_mean_kernel
+from pymc_moments.numerics.relevance import MOST_ROWS, informative_weights
 from pymc_moments.simulation.marks import is_batched
 from pymc_moments.simulation.simulation import Simulation
 
@@ -74,6 +75,7 @@ class Discrepancy:
         self.width = None if is_auto(settings.epsilon) else float(settings.epsilon)
         self.scale = np.ones(len(names))
         self._rotation: np.ndarray | None = None
+        self._weights: np.ndarray | None = None
         self._whitens = settings.distance == "mahalanobis"
         if settings.scale is None:
             # A user's distance gives the statistics a meaning that scaling would destroy.
@@ -112,14 +114,23 @@ class Discrepancy:
         return log_mean_kernel(self.settings.kernel, scores, width)
 
     def learn_scale(self, outcomes: np.ndarray, points: np.ndarray | None = None) -> bool:
-        """Fit the scale to simulations, and tell whether enough of them had succeeded."""
+        """Fit the scale to simulations, and tell whether enough of them had succeeded.
+
+        Given their `points`, an automatic epsilon also weights statistics by their information.
+        """
         statistics = outcomes.reshape(-1, outcomes.shape[-1])
-        statistics = statistics[~np.isnan(statistics[:, 0])]
+        rows = np.flatnonzero(~np.isnan(statistics[:, 0]))[:MOST_ROWS]
+        statistics = statistics[rows]
         if len(statistics) < 10 + 2 * statistics.shape[1] * self._whitens:
             return False
         self.scale = robust_scale(statistics, self.observed)
         if self._whitens:
             self._rotation = decorrelation(trimmed_covariance(statistics / self.scale))
+        elif points is not None and self.width is None:
+            scaled = (statistics - self.observed) / self.scale
+            points = points[rows // outcomes.shape[1]]
+            self._weights = informative_weights(points, scaled, self._weights)
+            self.scale = self.scale if self._weights is None else self.scale / self._weights
         return True
 
     def _set_scale(self, scale: Any) -> None:

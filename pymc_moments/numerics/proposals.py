@@ -12,7 +12,7 @@ from pymc_moments.numerics.weights import clip_largest, effective_size, log_sum,
 SHARES = (0.9, 0.07, 0.03)
 TAIL_DOF = 4.0
 # The draws that a chain should stand at one state, on average over the posterior.
-MEAN_HOLD = 1.4
+MEAN_HOLD = 1.2
 
 
 def defended(bulk: StudentMixture, broad: StudentMixture) -> StudentMixture:

@@ -49,16 +49,27 @@ class Streams:
     """
 
     def __init__(self, key: int, start: int, count: int, seeds_numpy: bool = False) -> None:
-        words = np.random.Philox(key=key, counter=start).random_raw((count, 4))
-        self.starts = np.zeros((count, STATE_WORDS), np.uint64)
-        self.starts[:, :4] = words
-        self.seeds_numpy = seeds_numpy
+        self.count, self.seeds_numpy = count, seeds_numpy
+        self._philox = np.random.Philox(key=key, counter=start)
+        self._starts = self._next_starts(1)
         seed = _StreamSeed()
         bits = np.random.SFC64(seed)  # type: ignore[arg-type]
         self.rng = np.random.Generator(bits)
         memory = (ctypes.c_uint64 * STATE_WORDS).from_address(bits.ctypes.state_address)
         self.state = seed.state = np.frombuffer(memory, np.uint64)
-        self.switch(self.starts[0])
+        self.switch(self._starts[0])
+
+    @property
+    def starts(self) -> np.ndarray:
+        """The state at which each stream begins. A batched simulator needs only the first."""
+        if len(self._starts) < self.count:
+            self._starts = np.concatenate([self._starts, self._next_starts(self.count - 1)])
+        return self._starts
+
+    def _next_starts(self, count: int) -> np.ndarray:
+        starts = np.zeros((count, STATE_WORDS), np.uint64)
+        starts[:, :4] = self._philox.random_raw((count, 4))
+        return starts
 
     def switch(self, start: np.ndarray) -> None:
         """Go to the beginning of a stream, with NumPy's global generator too if `seeds_numpy`."""
@@ -69,7 +80,7 @@ class Streams:
     @property
     def used(self) -> bool:
         """Whether anything was drawn or spawned from the current stream."""
-        return not (self.starts[:, 0] == self.state[0]).any()
+        return not (self._starts[:, 0] == self.state[0]).any()
 
 
 @contextmanager

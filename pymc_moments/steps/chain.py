@@ -92,6 +92,8 @@ class Chain:
             while not tuning and sampler.tuning:
                 sampler.update()
             for _ in range(updates):
+                if tuning and not sampler.tuning:
+                    break
                 moved, tried = sampler.update()
                 accepted += moved
                 self._accepted, self._proposed = self._accepted + moved, self._proposed + tried

@@ -74,7 +74,7 @@ class GroupSampler:
         if self.group.conditional:
             walker.state.log_exact = walker.log_exact(walker.state.points)
         if not self.tuning:
-            self._move(self._last - self._count)
+            self._move(max(self._last - self._count, 1))
         elif self._count < self._n_annealing:
             self._anneal()
         else:

@@ -7,6 +7,7 @@ from pymc_moments.numerics.kernels import log_mean_kernel
 from pymc_moments.numerics.mixture import StudentMixture, fit_mixture
 from pymc_moments.numerics.proposals import MEAN_HOLD, weight_threshold
 from pymc_moments.numerics.regression import adjust_by_mode, fit_linear, regression_adjust
+from pymc_moments.numerics.relevance import informative_weights, relevance
 from tests import toys
 
 SEEDS = range(5)
@@ -174,3 +175,18 @@ def test_modes_with_opposite_slopes_are_adjusted_apart():
     points = sign * (5 + gaps) + 0.1 * rng.normal(size=gaps.shape)
     adjusted = adjust_by_mode(points, gaps, np.zeros(4000), False, rng)
     assert (adjusted - 5 * sign).std() == pytest.approx(0.1, rel=toys.SIGMAS / np.sqrt(8000))
+
+
+def test_relevance_sees_level_spread_products_and_cancelled_noise():
+    rng = np.random.default_rng(0)
+    (a, b), noise = rng.normal(size=(2, 4000)), rng.normal(size=(6, 4000))
+    columns = [a + noise[0], b**2 + noise[1], np.exp(a) * noise[2], a * b + noise[3], noise[0]]
+    found = relevance(np.c_[a, b], np.column_stack([*columns, noise[4], 0 * a]))
+    assert found[1:5].min() > 0.2
+    assert found[5:].tolist() == [0, 0]
+
+
+def test_equally_informative_statistics_keep_plain_scaling():
+    rng = np.random.default_rng(0)
+    points = rng.normal(size=(3000, 3))
+    assert informative_weights(points, points + rng.normal(size=points.shape)) is None

@@ -277,3 +277,35 @@ def test_synthetic_likelihood_reproduces_the_exact_ma2_posterior(shared_data):
     assert_moments(posterior["second"], 0.108507, 0.152225)
     product = (posterior["first"] - 0.574357) * (posterior["second"] - 0.108507)
     assert_mean(product, 0.713614 * 0.152345 * 0.152225)
+
+
+@pytest.mark.parametrize("slope", [0.0, 0.03])
+def test_two_useful_statistics_among_thirty_noisy_ones(slope):
+    @pmm.batched
+    def simulate(rng, theta):
+        return np.c_[noisy(0.2)(rng, theta), noisy(1)(rng, slope * np.tile(theta, 15))]
+
+    observed = simulate(np.random.default_rng(0), np.array([[1.0, -1.0]]))[0]
+    with pm.Model() as model:
+        pmm.ABC("y", simulate, pm.Normal("theta", 0, 3, shape=2), observed=observed)
+    sd = (1 / 9 + 25 + 15 * slope**2) ** -0.5
+    np.testing.assert_allclose(
+        sample(model).posterior["theta"].std(("chain", "draw")), sd, rtol=0.15
+    )
+
+
+def test_weights_keep_statistics_that_inform_by_spread_evenness_or_sign():
+    @pmm.batched
+    def simulate(rng, theta, spread):
+        noise = rng.standard_normal((len(theta), 23))
+        signs = np.sign(theta) + 0.3 * noise[:, 1]
+        return np.c_[theta**2 + 0.2 * noise[:, 0], signs, spread * noise[:, 2], noise[:, 3:]]
+
+    with pm.Model() as model:
+        params = pm.Normal("theta", 0, 2), pm.Uniform("spread", 0.1, 5)
+        pmm.ABC("y", simulate, *params, observed=np.r_[4, 1, 0, np.zeros(20)])
+    posterior = sample(model).posterior
+    assert (posterior["theta"] > 0).all()
+    assert posterior["theta"].std() < 0.075  # 0.05 at epsilon 0
+    # Its likelihood is 1 / spread, which epsilon can only blunt; the prior's median is 2.55.
+    assert posterior["spread"].median() < 1.3
