@@ -103,13 +103,20 @@ class Problem:
             yield rng
         except (KeyboardInterrupt, SimulationError) as error:
             if store is not None:
-                error.add_note(store.promise)
+                error.add_note(self.how_to_resume)
             raise
         finally:
             if self.workers is not None:
                 self.workers.release()
             if store is not None:
                 store.close()
+
+    @property
+    def how_to_resume(self) -> str:
+        """What to tell the user of a run that has stopped."""
+        if self.store is None:
+            return "With store=, a run can be resumed."
+        return f"Finished simulations are kept in {self.store.path}; repeat the call to resume."
 
     def data_changed(self) -> bool:
         """Tell whether ``pm.set_data`` has changed anything since this was built."""

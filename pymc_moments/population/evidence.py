@@ -17,10 +17,12 @@ from pymc_moments.population.pilot import ABC_BUDGET
 from pymc_moments.population.results import log_evidence
 from pymc_moments.population.run import Run, abc_problem
 from pymc_moments.population.smc import Annealer
+from pymc_moments.simulation.workers import sharing_workers
 
 PRIOR_DRAWS = 2000
 
 
+@sharing_workers
 def compare_abc(
     models: Mapping[str, pm.Model],
     *,

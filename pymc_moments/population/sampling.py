@@ -1,5 +1,6 @@
 """Population ABC: rejection, importance sampling and sequential Monte Carlo."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -8,8 +9,9 @@ import xarray as xr
 
 from pymc_moments.common import RandomSeed, check_choice, check_count, progress_bar
 from pymc_moments.population.inflation import report_inflation
-from pymc_moments.population.results import ADJUSTMENTS
+from pymc_moments.population.results import ADJUSTMENTS, Population
 from pymc_moments.population.run import Run, Stage, abc_problem, checked_share
+from pymc_moments.simulation.store import StorePath
 
 METHODS = ("smc", "importance", "rejection")
 
@@ -23,6 +25,7 @@ def sample_abc(
     keep: float | None = None,
     proposal: Any = None,
     executor: Any = None,
+    store: StorePath | None = None,
     model: pm.Model | None = None,
     random_seed: RandomSeed = None,
     progressbar: bool = True,
@@ -49,8 +52,12 @@ def sample_abc(
         share of the simulations.
     proposal : Estimate, DataTree or dict of draws, optional
         For importance sampling: where to look. It is widened and given heavy tails.
-    executor : optional
-        Where simulations run. By default, in this process.
+    executor : "processes", int, Executor or dask.distributed.Client, optional
+        Where simulations run: on all local cores, in that many processes, or on an executor of
+        your own. By default, in this process. The draws are the same everywhere.
+    store : path, optional
+        A folder that keeps simulations as they finish. The same call then resumes a stopped run,
+        and `ReferenceTable.from_store` reads them.
     model : pm.Model, optional
         By default, the model in context.
     random_seed : int or Generator, optional
@@ -62,7 +69,8 @@ def sample_abc(
         ``posterior`` holds the draws, and ``sample_stats`` their distances and statistics.
         ``particles`` holds the particles with their ``log_weight``, and ``annealing`` the history
         of epsilon. ``attrs`` has ``weighted_ess``, ``pareto_k``, ``n_simulations``,
-        ``n_failed_simulations``, ``log_evidence`` and ``log_evidence_se``.
+        ``n_failed_simulations``, ``log_evidence`` and ``log_evidence_se``. After Ctrl-C, it holds
+        the last whole round, and ``attrs["interrupted"]`` is 1.
 
     Examples
     --------
@@ -86,32 +94,50 @@ def sample_abc(
         )
     if proposal is not None and method != "importance":
         raise ValueError(f"proposal needs method='importance', got method={method!r}.")
-    problem = abc_problem(pm.modelcontext(model), executor)
-    rng = np.random.default_rng(random_seed)
-    run = Run(problem, draws, n_simulations, rng)
-    if method == "smc":
-        stages = run.sequential(adjusted=adjust is not None)
-    else:
-        stages = run.direct(method == "rejection", checked_share(keep), proposal)
-    history = []
-    with progress_bar(progressbar) as bar:
-        task = bar.add_task(f"ABC ({method})", total=1, status="")
-        for stage in stages:
-            history.append(stage)
-            epsilons, size, spent = stage
-            bar.update(
-                task,
-                completed=spent / n_simulations if n_simulations else size / draws,
-                status=f"epsilon {epsilons[0]:.3g}, ESS {size:,.0f}, {spent:,} simulations",
-            )
-        bar.update(task, completed=1)
-    population = run.finish()
-    if adjust is None and keep is None:
+    problem = abc_problem(pm.modelcontext(model), executor, store)
+    keep = checked_share(keep)
+    history: list[Stage] = []
+    with problem.running(random_seed) as rng:
+        run = Run(problem, draws, n_simulations, rng)
+        if method == "smc":
+            stages = run.sequential(adjusted=adjust is not None)
+        else:
+            stages = run.direct(method == "rejection", keep, proposal)
+        population, interrupted = _follow(run, stages, history, method, progressbar)
+    if adjust is None and keep is None and not interrupted:
         report_inflation(population, problem.space.names)
-    counts = {"n_simulations": problem.n_simulations, "n_failed_simulations": problem.n_failed}
-    tree = population.to_datatree(draws, adjust, rng, {"method": method, **counts})
+    attrs = {
+        "method": method,
+        "n_simulations": problem.n_simulations,
+        "n_failed_simulations": problem.n_failed,
+        "interrupted": int(interrupted),
+    }
+    tree = population.to_datatree(draws, adjust, rng, attrs)
     tree["annealing"] = _annealing(history, [lik.name for lik in problem.likelihoods])
     return tree
+
+
+def _follow(
+    run: Run, stages: Iterator[Stage], history: list[Stage], method: str, progressbar: bool
+) -> tuple[Population, bool]:
+    """Run and record the stages. Return the particles, and whether Ctrl-C ended the run."""
+    try:
+        with progress_bar(progressbar) as bar:
+            task = bar.add_task(f"ABC ({method})", total=1, status="")
+            for stage in stages:
+                history.append(stage)
+                epsilons, size, spent = stage
+                bar.update(
+                    task,
+                    completed=spent / run.budget if run.budget else size / run.draws,
+                    status=f"epsilon {epsilons[0]:.3g}, ESS {size:,.0f}, {spent:,} simulations",
+                )
+            bar.update(task, completed=1)
+    except KeyboardInterrupt:
+        if not history or (population := run.interrupted()) is None:
+            raise
+        return population, True
+    return run.finish(), False
 
 
 def _annealing(history: list[Stage], names: list[str]) -> xr.Dataset:

@@ -1,7 +1,7 @@
 """Reference tables: simulate once, then run ABC many times."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,17 +10,20 @@ import pymc as pm
 import xarray as xr
 from pymc.distributions.transforms import Interval
 
-from pymc_moments.common import RandomSeed, check_count, progress_bar
+from pymc_moments.common import RandomSeed, check_count, progress_bar, warn
 from pymc_moments.model import graph
 from pymc_moments.model.likelihoods import ABCSettings, Discrepancy
 from pymc_moments.model.problem import Problem
+from pymc_moments.model.recording import Origin
 from pymc_moments.numerics.weights import effective_size
 from pymc_moments.population.importance import draw_prior
 from pymc_moments.population.narrowing import lowest_hit_rate, narrow
 from pymc_moments.population.pool import Particles
 from pymc_moments.population.results import Population
 from pymc_moments.population.run import affordable_size, checked_share
+from pymc_moments.population.stored import read_table
 from pymc_moments.simulation.layout import element_names
+from pymc_moments.simulation.store import StorePath
 from pymc_moments.simulation.streams import new_key
 
 FORMAT = "pymc_moments reference table 1"
@@ -235,6 +238,14 @@ class ReferenceTable:
             model=model,
         )
 
+    @classmethod
+    def from_store(cls, path: StorePath, *, model: pm.Model | None = None) -> "ReferenceTable":
+        """Read the store of any run, finished or not, with each row's importance weight.
+
+        Rows from SMC cluster around its posterior, so they serve best for data like its own.
+        """
+        return cls(**read_table(path, model))
+
     def _labelled(self, observed: Any, names: list[str]) -> pd.Series:
         """Return the observed values of `names`, given by label, for `names` or for all columns."""
         if isinstance(observed, pd.DataFrame) and len(observed) == 1:
@@ -302,6 +313,7 @@ def reference_table(
     n_simulations: int = 100_000,
     *,
     executor: Any = None,
+    store: StorePath | None = None,
     model: pm.Model | None = None,
     random_seed: RandomSeed = None,
     progressbar: bool = True,
@@ -312,8 +324,8 @@ def reference_table(
     ----------
     n_simulations : int
         The number of rows. The table may hold at most 2²⁹ numbers (4 GB).
-    executor : optional
-        Where simulations run. By default, in this process.
+    executor, store : optional
+        As for `sample_abc`. After Ctrl-C, the table holds the batches that had finished.
     model : pm.Model, optional
         A model with one simulator likelihood, of either kind. By default, the model in context.
     random_seed : int or Generator, optional
@@ -338,7 +350,7 @@ def reference_table(
     model = pm.modelcontext(model)
     n_simulations = check_count("n_simulations", n_simulations)
     graph.require_simulator_likelihoods(model)
-    problem = Problem(model, executor=executor)
+    problem = Problem(model, executor=executor, store=store)
     if len(problem.likelihoods) != 1:
         raise ValueError(
             f"A table needs one simulator likelihood with free parameters, "
@@ -351,32 +363,42 @@ def reference_table(
             f"The table would hold {elements:,} numbers, and the limit is {MOST_ELEMENTS:,}. Use "
             "fewer simulations or statistics, or pmm.sample_abc, which keeps only the hits."
         )
-    rng = np.random.default_rng(random_seed)
-    parts, n_drawn = [], 0
-    with progress_bar(progressbar) as bar:
+    parts = []
+    with problem.running(random_seed) as rng, progress_bar(progressbar) as bar:
         task = bar.add_task("Reference table", total=n_simulations, status="")
-        while (left := n_simulations - problem.n_simulations) > 0:
-            count = min(BATCH, max(2 * problem.n_simulations, 1000))
-            points, log_weight = draw_prior(problem, count, rng)
-            rows = np.flatnonzero(log_weight > -np.inf)[:left]
-            n_drawn += count if len(rows) < left else rows[-1] + 1
-            if n_drawn > 10_000 * (problem.n_simulations + len(rows) + 10):
-                raise RuntimeError(
-                    "Constraints rule out nearly all of the prior. Use pmm.sample_abc()."
-                )
-            parts.append(
-                (
-                    points[rows],
-                    log_weight[rows],
-                    problem.statistics(likelihood, points[rows], new_key(rng))[:, 0],
-                )
-            )
-            bar.update(task, completed=problem.n_simulations)
-    points, log_weight, statistics = map(np.concatenate, zip(*parts, strict=True))
+        try:
+            for part in _prior_batches(problem, n_simulations, rng):
+                parts.append(part)
+                bar.update(task, completed=problem.n_simulations)
+        except KeyboardInterrupt:
+            if not parts:
+                raise
+            warn(f"The run was interrupted, so the table is short. {problem.how_to_resume}")
+    points, statistics, origins = zip(*parts, strict=True)
+    log_weight = np.concatenate([origin.log_prior for origin in origins])
     return ReferenceTable(
-        problem.values(points, deterministics=False),
-        pd.DataFrame(statistics, columns=names),
+        problem.values(np.concatenate(points), deterministics=False),
+        pd.DataFrame(np.concatenate(statistics), columns=names),
         observed=observed,
-        log_weight=log_weight + np.log(n_simulations / n_drawn),
+        log_weight=log_weight + np.log(len(log_weight) / sum(origin.n_drawn for origin in origins)),
         model=model,
     )
+
+
+def _prior_batches(
+    problem: Problem, n_simulations: int, rng: np.random.Generator
+) -> Iterator[tuple[np.ndarray, np.ndarray, Origin]]:
+    """Yield points from the prior, with their statistics and their origin."""
+    n_drawn = 0.0
+    while (left := n_simulations - problem.n_simulations) > 0:
+        count = min(BATCH, max(2 * problem.n_simulations, 1000))
+        points, log_weight = draw_prior(problem, count, rng)
+        rows = np.flatnonzero(log_weight > -np.inf)[:left]
+        origin = Origin(count if len(rows) < left else rows[-1] + 1, log_weight[rows])
+        n_drawn += origin.n_drawn
+        if n_drawn > 10_000 * (problem.n_simulations + len(rows) + 10):
+            raise RuntimeError(
+                "Constraints rule out nearly all of the prior. Use pmm.sample_abc()."
+            )
+        found = problem.statistics(problem.likelihoods[0], points[rows], new_key(rng), 1, origin)
+        yield points[rows], found[:, 0], origin

@@ -77,11 +77,6 @@ class Store:
         with suppress(OSError):
             self.forget_changing_values()
 
-    @property
-    def promise(self) -> str:
-        """What to tell the user of a run that has stopped."""
-        return f"Finished simulations are kept in {self.path}; repeat the call to resume."
-
     def header(self) -> dict[str, Any]:
         """Read the header, and refuse a folder of another format or version."""
         if not (self.path / HEADER).is_file():
@@ -121,21 +116,24 @@ class Store:
             Returns what else to write down.
         """
         number, self._n_requests = self._n_requests, self._n_requests + 1
-        name = f"{number:06d}-request.npz"
-        if (self.path / name).exists():
-            stored = read_arrays(self.path / name)
+        if (file := self._request_file(number)).exists():
+            stored = read_arrays(file)
             if not all(_agree(stored.get(entry), value) for entry, value in checked.items()):
                 raise self.refusal(
                     f"another run: its batch {number} has other parameters. The priors, the "
                     "call's arguments or the versions of the libraries must have changed"
                 )
         else:
-            self.write_arrays(name, checked | describe())
+            self.write_arrays(file.name, checked | describe())
         return Request(self, number, checked)
 
     def numbers(self) -> list[int]:
         """List the requests that are written down."""
         return sorted(int(file.name.partition("-")[0]) for file in self.path.glob("*-request.npz"))
+
+    def read_request(self, number: int) -> Arrays:
+        """Read what was written down of a request."""
+        return read_arrays(self._request_file(number))
 
     def forget_changing_values(self) -> None:
         """Stop checking values that simulating itself changes, such as counters and caches."""
@@ -152,6 +150,9 @@ class Store:
         arrays = dict(arrays)
         last: dict[str, Any] = {"key": arrays.pop("key")}
         self._write(name, lambda file: np.savez(file, **(arrays | last)))
+
+    def _request_file(self, number: int) -> Path:
+        return self.path / f"{number:06d}-request.npz"
 
     def _is_new(self) -> bool:
         if self.path.is_dir():

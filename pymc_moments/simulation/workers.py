@@ -1,8 +1,9 @@
 """Running blocks on an executor, and waiting for every one of them."""
 
+import functools
 import logging
 from collections import defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from contextlib import suppress
 from itertools import islice
@@ -113,6 +114,21 @@ class Workers:
 def workers_of(executor: Any) -> Workers | None:
     """Wrap a user's `executor`, unless it is None or wrapped already."""
     return executor if executor is None or isinstance(executor, Workers) else Workers(executor)
+
+
+def sharing_workers[**P, R](function: Callable[P, R]) -> Callable[P, R]:
+    """Make all of a call's simulations share its ``executor=``, and leave no workers behind."""
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        workers = kwargs["executor"] = workers_of(kwargs.get("executor"))
+        try:
+            return function(*args, **kwargs)
+        finally:
+            if workers is not None:
+                workers.release()
+
+    return call
 
 
 def _next_finished(finished: SimpleQueue[Future]) -> list[Future]:
