@@ -123,9 +123,15 @@ class SyntheticLikelihood(_ObservedOnly):
         As for `ABC`.
     n_sim : int or "auto"
         Simulations for each estimate. With ``"auto"``, a pilot run picks the number that gives
-        the log-likelihood a standard deviation near 1, and at least max(50, statistics + 10).
-    estimator : {"gaussian"}
-        The form of the density.
+        the log-likelihood a standard deviation near 1, and at least 50.
+    estimator : {"gaussian", "unbiased", "shrinkage", "semiparametric", "robust", "inflated"}
+        The form of the density. ``"unbiased"`` makes the posterior independent of `n_sim` for
+        normal statistics. ``"shrinkage"`` needs far fewer simulations for many statistics.
+        ``"semiparametric"`` follows skewed ones, and ``"robust"`` resists outlying simulations.
+        ``"inflated"`` names the statistics that the model cannot match, and discounts them.
+    penalty : float or "auto"
+        For ``"shrinkage"``, the share of each correlation to remove after whitening. With
+        ``"auto"``, a pilot run picks the largest that should widen the posterior by under 5%.
 
     Examples
     --------
@@ -153,9 +159,10 @@ class SyntheticLikelihood(_ObservedOnly):
         catch: Catch = (),
         record: str = "data",
         dims: Dims = None,
+        penalty: float | str = "auto",
     ) -> Any:
         """Add the variable to the model in context, and return it."""
-        settings = SyntheticSettings(n_sim, estimator)
+        settings = SyntheticSettings(n_sim, estimator, penalty)
         return _add(name, simulator, params, observed, summary, settings, catch, record, dims)
 
 

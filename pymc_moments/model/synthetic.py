@@ -1,13 +1,22 @@
 """The synthetic likelihood as samplers see it, in the three stages of `likelihoods`."""
 
+import numbers
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from pymc_moments.common import check_choice, check_count, is_auto, warn
-from pymc_moments.numerics.synthetic import ESTIMATORS, log_synthetic_likelihood, redundant_columns
+from pymc_moments.numerics import synthetic
+from pymc_moments.numerics.copula import semiparametric
+from pymc_moments.numerics.mismatch import fit_inflation, forgiving
+from pymc_moments.numerics.synthetic import log_synthetic_likelihood, redundant_columns
+from pymc_moments.numerics.whitening import fit_whitening, largest_penalty
 from pymc_moments.simulation.simulation import Simulation
+
+# Beyond this, the simulations that a whitening needs no longer fit in memory.
+MOST_WHITENED = 300
 
 
 @dataclass(frozen=True)
@@ -16,19 +25,31 @@ class SyntheticSettings:
 
     n_sim: Any
     estimator: str
+    penalty: Any = "auto"
 
     def __post_init__(self) -> None:
         check_choice("estimator", self.estimator, ESTIMATORS)
         if not is_auto(self.n_sim):
             check_count("n_sim", self.n_sim, minimum=2)
+        if is_auto(self.penalty):
+            return
+        if self.estimator != "shrinkage":
+            raise ValueError(
+                f"penalty={self.penalty!r} needs estimator='shrinkage', got {self.estimator!r}."
+            )
+        if not isinstance(self.penalty, numbers.Real) or not 0 < float(self.penalty) <= 1:
+            raise ValueError(
+                f"penalty must be 'auto' or a number above 0 and at most 1, got {self.penalty!r}. "
+                "For no shrinkage, use estimator='gaussian'."
+            )
 
     def bind(self, name: str, simulation: Simulation) -> "SyntheticEstimator":
         """Apply the options to the observed statistics."""
-        return SyntheticEstimator(name, simulation, self)
+        return ESTIMATORS[self.estimator](name, simulation, self)
 
 
 class SyntheticEstimator:
-    """A density for the observed statistics, fitted to `n_sim` simulations.
+    """A normal density for the observed statistics, fitted to `n_sim` simulations.
 
     Attributes
     ----------
@@ -36,35 +57,63 @@ class SyntheticEstimator:
         The final temperature.
     fewest : int
         The smallest number of simulations that gives a density at all.
+    least_automatic : int
+        The smallest that a pilot run may choose. Fewer distort the posterior, even where the
+        estimate is quiet.
+    searching : bool
+        Whether a pilot run is still looking for the posterior, for which some estimators use a
+        stand-in.
+    learns : bool
+        Whether the pilot run must call `learn` on the posterior.
     """
 
     width: float | None = 1.0
+    searching = False
+    learns: ClassVar[bool] = False
+    _floor: ClassVar[int] = 50
 
     def __init__(self, name: str, simulation: Simulation, settings: SyntheticSettings) -> None:
         self.name = name
         self.simulation = simulation
         self.settings = settings
         n_statistics = len(simulation.names)
-        self.fewest = n_statistics + 1
-        # Fewer simulations widen the posterior, even where the estimate is quiet.
-        self.least_automatic = max(50, n_statistics + 10)
+        self.fewest = self._fewest(n_statistics)
+        self.least_automatic = max(self._floor, self.fewest + 9)
         self.n_sim = self.least_automatic if is_auto(settings.n_sim) else int(settings.n_sim)
         self._kept: np.ndarray | slice = slice(None)
         if self.n_sim < self.fewest:
+            other = " estimator='shrinkage' needs fewer." if self.fewest > 20 else ""
             raise ValueError(
-                f"n_sim={self.n_sim} cannot give a covariance for {n_statistics} statistics. Use "
-                f"at least {self.least_automatic}, or 'auto'."
+                f"n_sim={self.n_sim} cannot give the {settings.estimator} estimate for "
+                f"{n_statistics} statistics. Use at least {self.least_automatic}, or 'auto'.{other}"
             )
 
     @property
     def settled(self) -> bool:
         """Whether no setting awaits a pilot run."""
-        return not is_auto(self.settings.n_sim)
+        return not (is_auto(self.settings.n_sim) or self.learns)
+
+    @property
+    def learned(self) -> dict[str, Any]:
+        """What a pilot run has learned, for results to record."""
+        return {}
+
+    def density(self, statistics: np.ndarray, observed: np.ndarray) -> np.ndarray:
+        """Estimate the log density from the statistics that are kept, none of which failed."""
+        return synthetic.gaussian(statistics, observed)
+
+    def lesson_size(self, temperature: float) -> int:
+        """Return the simulations that `learn` wants at each point, or 0 if it has no use now."""
+        return 0
+
+    def learn(self, statistics: np.ndarray, temperature: float) -> bool:
+        """Adapt to simulations at draws from a tempered posterior. Tell whether much changed."""
+        return False
 
     def outcomes(self, statistics: np.ndarray) -> np.ndarray:
         """Reduce (rows, n_sim, statistics) to one log-likelihood estimate a row."""
         return log_synthetic_likelihood(
-            ESTIMATORS[self.settings.estimator],
+            self.density,
             statistics[:, :, self._kept],
             self.simulation.observed[self._kept],
             self.fewest,
@@ -85,7 +134,7 @@ class SyntheticEstimator:
         """
         names, observed = np.array(self.simulation.names), self.simulation.observed
         succeeded = ~np.isnan(statistics[:, :, 0])
-        if succeeded.sum() - succeeded.any(axis=1).sum() < 2 * self.fewest:
+        if succeeded.sum() - succeeded.any(axis=1).sum() < 2 * (len(names) + 1):
             return
         pooled = statistics[succeeded]
         constant = (pooled == pooled[0]).all(axis=0)
@@ -109,3 +158,150 @@ class SyntheticEstimator:
             )
             # A constant one stays as a point mass, in case it varies where the pilot did not look.
             self._kept = np.flatnonzero(~copies)
+
+    def _fewest(self, n_statistics: int) -> int:
+        return n_statistics + 1
+
+    def _successes(self, statistics: np.ndarray, fewest: int) -> Sequence[np.ndarray]:
+        """Return the kept statistics of each point at which at least `fewest` succeeded."""
+        samples = (rows[~np.isnan(rows[:, 0])][:, self._kept] for rows in statistics)
+        return [sample for sample in samples if len(sample) >= fewest]
+
+
+class UnbiasedEstimator(SyntheticEstimator):
+    """Ghurye and Olkin's estimate of the normal density."""
+
+    def density(self, statistics: np.ndarray, observed: np.ndarray) -> np.ndarray:
+        """Search with the plain estimate, since this one is zero over most of a wide prior."""
+        estimate = synthetic.gaussian if self.searching else synthetic.unbiased
+        return estimate(statistics, observed)
+
+    def _fewest(self, n_statistics: int) -> int:
+        return n_statistics + 4
+
+
+class RobustEstimator(SyntheticEstimator):
+    """A normal density that outlying simulations hardly move."""
+
+    def density(self, statistics: np.ndarray, observed: np.ndarray) -> np.ndarray:
+        """Estimate the log density."""
+        return synthetic.robust(statistics, observed)
+
+
+class SemiparametricEstimator(SyntheticEstimator):
+    """Kernel density estimates, joined by a Gaussian copula."""
+
+    _floor = 200
+
+    def density(self, statistics: np.ndarray, observed: np.ndarray) -> np.ndarray:
+        """Estimate the log density."""
+        return semiparametric(statistics, observed)
+
+
+class ShrinkageEstimator(SyntheticEstimator):
+    """A normal density with shrunken correlations, on axes that a pilot run chooses.
+
+    Attributes
+    ----------
+    penalty : float
+        The share of each correlation that is removed.
+    """
+
+    learns = True
+
+    def __init__(self, name: str, simulation: Simulation, settings: SyntheticSettings) -> None:
+        super().__init__(name, simulation, settings)
+        if len(simulation.names) > MOST_WHITENED:
+            raise ValueError(
+                f"estimator='shrinkage' takes at most {MOST_WHITENED} statistics, but {name!r} has "
+                f"{len(simulation.names)}. Give a summary with fewer."
+            )
+        self.penalty = 1.0 if is_auto(settings.penalty) else float(settings.penalty)
+        self._whitening: np.ndarray | None = None
+
+    @property
+    def learned(self) -> dict[str, Any]:
+        """The penalty."""
+        return {"penalty": self.penalty}
+
+    def density(self, statistics: np.ndarray, observed: np.ndarray) -> np.ndarray:
+        """Estimate the log density."""
+        whitening = np.eye(len(observed)) if self._whitening is None else self._whitening
+        return synthetic.shrunk(statistics, observed, whitening, self.penalty)
+
+    def lesson_size(self, temperature: float) -> int:
+        """Ask for many at the end, since errors in the axes stay in the posterior."""
+        return max(400, 100 * len(self.simulation.names)) // (1 if temperature == 1 else 8)
+
+    def learn(self, statistics: np.ndarray, temperature: float) -> bool:
+        """Choose the axes and the penalty."""
+        samples = self._successes(statistics, 12)
+        fit = fit_whitening(samples) if len(samples) > 3 else None
+        if fit is not None:
+            self._whitening = fit.matrix
+        if is_auto(self.settings.penalty):
+            # Tempered draws are spread more widely, and so overstate the information.
+            self.penalty = largest_penalty(fit.information / temperature if fit else 100.0)
+        return True
+
+    def _fewest(self, n_statistics: int) -> int:
+        return 3
+
+
+class InflatedEstimator(SyntheticEstimator):
+    """A normal density with more variance for the statistics that the model cannot match.
+
+    Attributes
+    ----------
+    inflation : ndarray
+        The noise that is added to each statistic, in its own standard deviations.
+    """
+
+    learns = True
+
+    def __init__(self, name: str, simulation: Simulation, settings: SyntheticSettings) -> None:
+        super().__init__(name, simulation, settings)
+        self.inflation = np.zeros(len(simulation.names))
+
+    @property
+    def learned(self) -> dict[str, Any]:
+        """The inflation."""
+        return {"inflation": self.inflation}
+
+    def density(self, statistics: np.ndarray, observed: np.ndarray) -> np.ndarray:
+        """Search with heavy tails, which no statistic can drag far."""
+        if self.searching:
+            return forgiving(statistics, observed)
+        return synthetic.inflated(statistics, observed, self.inflation[self._kept])
+
+    def lesson_size(self, temperature: float) -> int:
+        """Wait for the posterior: on the way there, statistics miss for want of a fit."""
+        return max(400, 30 * self.fewest) if temperature == 1 and self.searching else 0
+
+    def learn(self, statistics: np.ndarray, temperature: float) -> bool:
+        """Fix the inflation, and name the statistics that get any."""
+        self.searching = False
+        if samples := self._successes(statistics, self.fewest + 9):
+            observed = self.simulation.observed[self._kept]
+            self.inflation[self._kept] = fit_inflation(samples, observed)
+        if self.inflation.any():
+            worst = np.argsort(-self.inflation)[: np.count_nonzero(self.inflation)]
+            listed = ", ".join(
+                f"{self.simulation.names[i]!r} ({self.inflation[i]:.3g})" for i in worst
+            )
+            warn(
+                f"The model cannot match these statistics of {self.name!r} together with the rest, "
+                f"so they get added noise (in their own standard deviations): {listed}. They now "
+                "say little about the parameters. Improve the model, or remove them."
+            )
+        return bool(self.inflation.any())
+
+
+ESTIMATORS: dict[str, type[SyntheticEstimator]] = {
+    "gaussian": SyntheticEstimator,
+    "unbiased": UnbiasedEstimator,
+    "shrinkage": ShrinkageEstimator,
+    "semiparametric": SemiparametricEstimator,
+    "robust": RobustEstimator,
+    "inflated": InflatedEstimator,
+}

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import numpy as np
+from scipy.special import gammaln, xlogy
 
 # Takes finite statistics (batch, simulations, k) and the observed (k,); returns (batch,).
 type Estimator = Callable[[np.ndarray, np.ndarray], np.ndarray]
@@ -34,22 +35,39 @@ def mean_and_covariance(statistics: np.ndarray) -> tuple[np.ndarray, np.ndarray]
     return statistics[:, 0] + shift, centred.transpose(0, 2, 1) @ centred / (n_sim - 1)
 
 
-def normal_log_density(gap: np.ndarray, covariance: np.ndarray) -> np.ndarray:
-    """Return log N(gap; 0, covariance) for a batch, standardising before factorising.
+def standardise(covariance: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Split covariances into standard deviations and correlations, where a constant has none."""
+    sd = np.sqrt(np.diagonal(covariance, axis1=-2, axis2=-1))
+    scale = np.where(sd > 0, sd, 1.0)
+    correlation = covariance / scale[..., :, None] / scale[..., None, :]
+    diagonal = np.arange(sd.shape[-1])
+    correlation[..., diagonal, diagonal] = 1.0
+    return sd, correlation
 
-    A statistic with no variance is a point mass: it counts as probability one where it equals the
-    observed value, and zero elsewhere. Any other singular covariance gives minus infinity.
+
+def mahalanobis(
+    gaps: np.ndarray, covariance: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the squared lengths of (batch, n, k) gaps, the log determinant and the dimension.
+
+    A statistic with no variance is a point mass: it counts for nothing where its gap is zero, and
+    is infinitely far elsewhere. Any other singular covariance gives NaN.
     """
-    sd = np.sqrt(np.diagonal(covariance, axis1=1, axis2=2))
-    constant = sd == 0
-    sd = np.where(constant, 1.0, sd)
-    correlation = covariance / sd[:, :, None] / sd[:, None, :]
-    diagonal = np.arange(gap.shape[1])
-    correlation[:, diagonal, diagonal] = 1.0
+    sd, correlation = standardise(covariance)
+    varies = sd > 0
+    sd = np.where(varies, sd, 1.0)
     factor = cholesky_or_nan(correlation)
-    whitened = np.linalg.solve(factor, (gap / sd)[..., None])[..., 0]
-    terms = whitened**2 / 2 + np.log(sd * factor[:, diagonal, diagonal] * np.sqrt(2 * np.pi))
-    return -np.where(constant, np.where(gap == 0, 0, np.inf), terms).sum(axis=1)
+    whitened = np.linalg.solve(factor, (gaps / sd[:, None]).mT)
+    squares = (whitened**2).sum(axis=1)
+    squares[((gaps != 0) & ~varies[:, None]).any(axis=2)] = np.inf
+    pivots = np.diagonal(factor, axis1=1, axis2=2)
+    return squares, 2 * np.log(sd * pivots).sum(axis=1), varies.sum(axis=1)
+
+
+def normal_log_density(gap: np.ndarray, covariance: np.ndarray) -> np.ndarray:
+    """Return log N(gap; 0, covariance) for a batch."""
+    squares, log_determinant, k = mahalanobis(gap[:, None], covariance)
+    return -(squares[:, 0] + log_determinant + k * np.log(2 * np.pi)) / 2
 
 
 def gaussian(statistics: np.ndarray, observed: np.ndarray) -> np.ndarray:
@@ -58,7 +76,53 @@ def gaussian(statistics: np.ndarray, observed: np.ndarray) -> np.ndarray:
     return normal_log_density(observed - mean, covariance)
 
 
-ESTIMATORS: dict[str, Estimator] = {"gaussian": gaussian}
+def unbiased(statistics: np.ndarray, observed: np.ndarray) -> np.ndarray:
+    """Ghurye and Olkin's estimator, whose mean is the density itself for normal statistics.
+
+    It is the density of one simulation given the sample mean and covariance, so it is zero beyond
+    the farthest that one of them could lie.
+    """
+    n_sim = statistics.shape[1]
+    mean, covariance = mean_and_covariance(statistics)
+    squares, log_determinant, k = mahalanobis((observed - mean)[:, None], covariance)
+    reach = (n_sim - 1) ** 2 / n_sim
+    constant = gammaln((n_sim - 1) / 2) - gammaln((n_sim - k - 1) / 2)
+    shape = xlogy(n_sim - k - 3, np.maximum(1 - squares[:, 0] / reach, 0))
+    return constant + (shape - log_determinant - k * np.log(np.pi * reach)) / 2
+
+
+def robust(statistics: np.ndarray, observed: np.ndarray) -> np.ndarray:
+    """Centre a normal density at the medians, with a covariance that gives outliers less weight.
+
+    The weights are Campbell's, as in Fasiolo and Wood's R package synlik.
+    """
+    centre = np.median(statistics, axis=1)
+    gaps = statistics - centre[:, None]
+    squares, _, k = mahalanobis(gaps, gaps.mT @ gaps / (gaps.shape[1] - 1))
+    limit = np.sqrt(k)[:, None] + np.sqrt(2)
+    distances = np.maximum(np.sqrt(squares), limit)
+    weights = limit / distances * np.exp(-((distances - limit) ** 2) / 2.5)
+    gaps *= weights[:, :, None]
+    total = (weights**2).sum(axis=1)[:, None, None]
+    return normal_log_density(observed - centre, gaps.mT @ gaps / (total - 1))
+
+
+def shrunk(
+    statistics: np.ndarray, observed: np.ndarray, whitening: np.ndarray, penalty: float
+) -> np.ndarray:
+    """Multiply the statistics by a matrix, and then their correlations by 1 - penalty."""
+    mean, covariance = mean_and_covariance(statistics)
+    # Whitening the moments costs k³, and whitening each simulation n_sim k².
+    covariance = whitening.T @ covariance @ whitening
+    covariance *= np.where(np.eye(len(observed), dtype=bool), 1.0, 1 - penalty)
+    log_jacobian = np.linalg.slogdet(whitening).logabsdet
+    return normal_log_density((observed - mean) @ whitening, covariance) + log_jacobian
+
+
+def inflated(statistics: np.ndarray, observed: np.ndarray, inflation: np.ndarray) -> np.ndarray:
+    """Add independent noise to each statistic, of `inflation` times its standard deviation."""
+    mean, covariance = mean_and_covariance(statistics)
+    return normal_log_density(observed - mean, covariance * (1 + np.diag(inflation**2)))
 
 
 def log_synthetic_likelihood(

@@ -1,14 +1,161 @@
-"""Choosing how many simulations a synthetic likelihood needs."""
+"""Settling synthetic likelihoods in a pilot run: `n_sim`, and what their estimators learn."""
+
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from pymc_moments.common import is_auto
 from pymc_moments.model.synthetic import SyntheticEstimator
+from pymc_moments.numerics.weights import clip_largest, resample
 from pymc_moments.population.groups import Group
+from pymc_moments.simulation.streams import new_key
+
+if TYPE_CHECKING:
+    from pymc_moments.population.smc import Annealer
 
 # Noisier estimates make a chain stick; quieter ones cost more than they gain.
 TARGET_NOISE = 1.0
 MAX_N_SIM = 5000
 REPEATS = 6
+# An estimator learns from simulations at this many points, whenever the temperature has fallen
+# by COOLING, and at temperature 1 until the posterior stays where it is.
+LESSON_POINTS = 24
+LESSON_ELEMENTS = 2**25
+COOLING = 4
+MOST_FINAL_LESSONS = 3
+
+
+class Tuner:
+    """Adapts one synthetic likelihood while an annealer lowers its temperature.
+
+    Attributes
+    ----------
+    noise : float
+        The standard deviation of the log-likelihood estimate, as last measured.
+    reserved : int
+        Simulations that the annealer must leave for a last lesson.
+    """
+
+    def __init__(self, annealer: "Annealer", index: int, likelihood: SyntheticEstimator) -> None:
+        self.annealer, self.index, self.likelihood = annealer, index, likelihood
+        self.noise = 0.0
+        self.reserved = self._final_lessons = 0
+        self._learned_at = np.inf
+
+    def start(self) -> None:
+        """Drop redundant statistics, and give the estimator a first look at the prior."""
+        group, likelihood = self.annealer.group, self.likelihood
+        likelihood.searching = True
+        points = group.broad.draw(200, self.annealer.rng)
+        points = points[group.log_prior(points) > -np.inf][:LESSON_POINTS]
+        repeats = max(likelihood.n_sim, len(likelihood.simulation.names) // 4)
+        if 0 < len(points[:20]) * repeats <= self.annealer.budget // 10:
+            likelihood.drop_redundant(self._simulate(points[:20], repeats))
+        self.reserved = LESSON_POINTS * self._lesson_size(1)
+        if likelihood.learns and self._lesson_size(1) < likelihood.lesson_size(1) // 10:
+            raise ValueError(
+                f"The budget {self.annealer.budget} is too small to fit the "
+                f"{likelihood.settings.estimator} estimator of {likelihood.name!r}. Use "
+                f"pilot_simulations={self._share * likelihood.lesson_size(1)} or more."
+            )
+        if len(points) and (repeats := self._lesson_size(np.inf)):
+            likelihood.learn(self._simulate(points, repeats), np.inf)
+
+    def advance(self) -> None:
+        """Follow a round of the annealer."""
+        temperature = self._temperature
+        due = temperature < self._learned_at / COOLING or temperature == 1 < self._learned_at
+        cost = LESSON_POINTS * self._lesson_size(temperature)
+        if due and 0 < cost <= self.annealer.left + self.reserved * (temperature == 1):
+            if self._teach(temperature):
+                self.annealer.rounds.clear()  # their estimates belong to another target
+                self._quieten()
+        elif temperature > 1:
+            self._quieten()
+
+    def finish(self) -> None:
+        """Fix the estimator and `n_sim`, however far the annealer came."""
+        if self.reserved:
+            self._teach(1)
+        self.likelihood.searching = False
+        self._choose_n_sim()
+
+    @property
+    def _temperature(self) -> float:
+        return self.annealer.widths[self.index]
+
+    @property
+    def _share(self) -> int:
+        """The budget over the most simulations that a lesson may take at each point."""
+        return 5 * LESSON_POINTS * len(self.annealer.synthetic)
+
+    def _lesson_size(self, temperature: float) -> int:
+        held = LESSON_ELEMENTS // (LESSON_POINTS * len(self.likelihood.simulation.names))
+        affordable = self.annealer.budget // self._share
+        return min(self.likelihood.lesson_size(temperature), held, affordable)
+
+    def _simulate(self, points: np.ndarray, repeats: int) -> np.ndarray:
+        group, key = self.annealer.group, new_key(self.annealer.rng)
+        return group.problem.statistics(self.likelihood, group.complete(points), key, repeats)
+
+    def _typical_points(self, count: int) -> np.ndarray:
+        annealer = self.annealer
+        rows = resample(clip_largest(annealer.log_weights(), count), count, annealer.rng)
+        return annealer.particles.points[rows]
+
+    def _teach(self, temperature: float) -> bool:
+        """Let the estimator learn at the particles, and tell whether the target has changed."""
+        likelihood = self.likelihood
+        points = self._typical_points(LESSON_POINTS)
+        statistics = self._simulate(points, self._lesson_size(temperature))
+        changed = likelihood.learn(statistics, temperature)
+        self._learned_at = temperature
+        if temperature == 1:
+            self.reserved, self._final_lessons = 0, self._final_lessons + 1
+        # What was learned may have made the likelihood much sharper than the particles are.
+        values = likelihood.outcomes(statistics)
+        if len(values := values[values > -np.inf]) and self._final_lessons < MOST_FINAL_LESSONS:
+            spread = np.ptp(np.quantile(values, [0.25, 0.75]))
+            bearable = 1.5 * self.annealer.group.size**0.5 + 1
+            if changed and spread > bearable * self._temperature:
+                self.annealer.widths[self.index] = self._learned_at = float(spread / bearable)
+        return changed
+
+    def _excess_noise(self, n_points: int) -> float | None:
+        """Measure the noise against its target, if the budget allows."""
+        annealer, likelihood = self.annealer, self.likelihood
+        if n_points * REPEATS * likelihood.n_sim > annealer.left:
+            return None
+        points = self._typical_points(n_points)
+        self.noise = log_likelihood_noise(annealer.group, likelihood, points, annealer.rng)
+        return self.noise * len(annealer.synthetic) ** 0.5 / TARGET_NOISE
+
+    def _quieten(self) -> None:
+        """Raise `n_sim` where noise, and not the posterior, has begun to set the weights."""
+        annealer, likelihood = self.annealer, self.likelihood
+        # No later round follows up at temperature 1.
+        for _ in range(3 if self._temperature == 1 else 1):
+            if (excess := (self._excess_noise(6) or 0.0) / self._temperature) < 1.2:
+                return
+            n_sim = simulations_for(likelihood, min(1.3 * excess, 2))
+            if n_sim > likelihood.n_sim and is_auto(likelihood.settings.n_sim):
+                likelihood.n_sim = n_sim
+                annealer.rounds.clear()
+            elif excess > 2:
+                # More rounds would only fit the noise.
+                annealer.widths[self.index], annealer.size = 1.0, 1
+
+    def _choose_n_sim(self) -> None:
+        likelihood = self.likelihood
+        for _ in range(3):
+            excess = self._excess_noise(24)
+            if excess is None or not is_auto(likelihood.settings.n_sim):
+                return
+            n_sim = simulations_for(likelihood, min(excess, 3))
+            ratio, likelihood.n_sim = noise_ratio(likelihood, n_sim), n_sim
+            self.noise /= ratio
+            if 0.7 < ratio < 1.4:
+                return
 
 
 def log_likelihood_noise(

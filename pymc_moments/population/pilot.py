@@ -76,8 +76,8 @@ def _run_pilot(group: Group, rng: np.random.Generator, budget: int | None) -> Pi
     advice = [
         f"raise epsilon of {lik.name!r} above {lik.width:.3g}" for lik in annealer.abc.values()
     ]
-    for index, likelihood in annealer.synthetic.items():
-        noise = annealer.noise[index]
+    for tuner in annealer.tuners:
+        likelihood, noise = tuner.likelihood, tuner.noise
         suggested = max(simulations_for(likelihood, noise / TARGET_NOISE), 2 * likelihood.n_sim)
         advice.append(f"give {likelihood.name!r} n_sim={suggested}")
         if noise > 3 * TARGET_NOISE:

@@ -14,11 +14,10 @@ from pymc_moments.model.recording import Origin
 from pymc_moments.model.synthetic import SyntheticEstimator
 from pymc_moments.numerics.proposals import defended, fit_bulk, widen_for_sampling
 from pymc_moments.numerics.weights import clip_largest, effective_size, log_sum, resample
-from pymc_moments.population import noise
 from pymc_moments.population.groups import ANCHORS, Group
 from pymc_moments.population.narrowing import first_true, lowest_hit_rate, narrow
+from pymc_moments.population.noise import Tuner
 from pymc_moments.population.pool import Particles, Round, gather
-from pymc_moments.simulation.streams import new_key
 
 # Each round multiplies the effective sample size by this, and narrowing then divides it again.
 GROWTH = 3
@@ -74,7 +73,7 @@ class Annealer:
         self.efficiency = 1.0
         self.closest = dict.fromkeys(self.abc, np.inf)
         self.typical = dict.fromkeys(self.abc, 0.0)
-        self.noise = dict.fromkeys(self.synthetic, 0.0)
+        self.tuners = [Tuner(self, index, lik) for index, lik in self.synthetic.items()]
         self._spent_before = group.problem.n_simulations
         self._fewest = 2 * group.size + 3
         self._cuts = self._drawn_since_cut = 0
@@ -84,6 +83,11 @@ class Annealer:
     def spent(self) -> int:
         """Simulations run so far."""
         return self.group.problem.n_simulations - self._spent_before
+
+    @property
+    def left(self) -> int:
+        """Simulations that are still free to spend."""
+        return self.budget - self.spent - sum(tuner.reserved for tuner in self.tuners)
 
     @property
     def cost(self) -> int:
@@ -101,7 +105,8 @@ class Annealer:
 
     def run(self) -> Iterator[None]:
         """Run rounds until the widths are final or the budget is spent, pausing after each."""
-        self._drop_redundant_statistics()
+        for tuner in self.tuners:
+            tuner.start()
         count = (1 if self.synthetic else 2) * GROWTH * self.size
         for _ in range(200 + 20 * self.group.size):
             if (count := min(count, self._affordable)) < 1:
@@ -112,7 +117,7 @@ class Annealer:
             elif len(self.particles) == 0 and self.spent >= SIMULATIONS_TO_GIVE_UP:
                 break
             yield
-            if self.arrived and self._steady_size(self.widths) >= 0.8 * self.size:
+            if self.arrived and self.rounds and self._steady_size(self.widths) >= 0.8 * self.size:
                 break
             count = self._next_count(count)
         self._conclude()
@@ -137,7 +142,7 @@ class Annealer:
     def _affordable(self) -> int:
         """The most particles that a round may have, for the budget and for memory."""
         held = self.group.size + sum(lik.n_sim * len(lik.names) for lik in self.abc.values())
-        return min((self.budget - self.spent) // self.cost, max(POOL_ELEMENTS // held, self.size))
+        return min(self.left // self.cost, max(POOL_ELEMENTS // held, self.size))
 
     def _add_round(self, count: int) -> None:
         points = self.proposal.draw(count, self.rng)
@@ -217,7 +222,8 @@ class Annealer:
         self.refit()
         if self._automatic and self._cuts:
             self._settle_epsilons(before)
-        self._quieten()
+        for tuner in self.tuners:
+            tuner.advance()
 
     def _log_chances(self) -> np.ndarray:
         """Return weights that turn the particles into draws from the present proposal."""
@@ -289,7 +295,7 @@ class Annealer:
         """Return the size of the next round."""
         if len(self.particles) < self._fewest:
             return 2 * previous
-        held = min(self._steady_size(self.widths), self.size)
+        held = min(self._steady_size(self.widths), self.size) if self.rounds else 0
         count = ((1.2 if self.arrived else GROWTH) * self.size - held) / self.efficiency
         if self._automatic and self.rounds:
             count = min(count, self.size / self._lowest_rate())
@@ -297,51 +303,6 @@ class Annealer:
         count = max(count, self._drawn_since_cut / 2, self.size)
         # Half the budget stays, so that a last, better proposal can still be used.
         return int(min(count, max(self._affordable / 2, self.size)))
-
-    def _excess_noise(self, index: int, n_points: int) -> float | None:
-        """Measure a synthetic likelihood's noise against its target, if the budget allows."""
-        likelihood = self.synthetic[index]
-        if n_points * noise.REPEATS * likelihood.n_sim > self.budget - self.spent:
-            return None
-        rows = resample(clip_largest(self.log_weights(), n_points), n_points, self.rng)
-        points = self.particles.points[rows]
-        self.noise[index] = noise.log_likelihood_noise(self.group, likelihood, points, self.rng)
-        return self.noise[index] * len(self.synthetic) ** 0.5 / noise.TARGET_NOISE
-
-    def _quieten(self) -> None:
-        """Raise `n_sim` where noise, and not the posterior, has begun to set the weights."""
-        for index, likelihood in self.synthetic.items():
-            excess = (self._excess_noise(index, 6) or 0.0) / self.widths[index]
-            if excess < 1.2 or self.widths[index] == 1:
-                continue
-            n_sim = noise.simulations_for(likelihood, min(1.3 * excess, 2))
-            if n_sim > likelihood.n_sim and not likelihood.settled:
-                likelihood.n_sim = n_sim
-                self.rounds.clear()  # their estimates belong to another target
-            elif excess > 2:
-                self.widths[index], self.size = 1.0, 1  # more rounds would only fit the noise
-
-    def _choose_n_sim(self, index: int) -> None:
-        likelihood = self.synthetic[index]
-        for _ in range(3):
-            excess = self._excess_noise(index, 24)
-            if excess is None or likelihood.settled:
-                return
-            n_sim = noise.simulations_for(likelihood, min(excess, 3))
-            ratio, likelihood.n_sim = noise.noise_ratio(likelihood, n_sim), n_sim
-            self.noise[index] /= ratio
-            if 0.7 < ratio < 1.4:
-                return
-
-    def _drop_redundant_statistics(self) -> None:
-        for likelihood in self.synthetic.values():
-            points = self.group.broad.draw(200, self.rng)
-            rows = self.group.complete(points[self.group.log_prior(points) > -np.inf][:20])
-            if 0 < len(rows) * likelihood.n_sim <= self.budget // 10:
-                key, problem = new_key(self.rng), self.group.problem
-                likelihood.drop_redundant(
-                    problem.statistics(likelihood, rows, key, likelihood.n_sim)
-                )
 
     def _conclude(self) -> None:
         """Fix whatever is still automatic at the value that was reached."""
@@ -358,8 +319,8 @@ class Annealer:
             distances = likelihood.scores(self._first_outcomes[index])
             if len(finite := distances[distances < np.inf]):
                 self.typical[index] = float(np.median(finite))
-        for index in self.synthetic:
-            self._choose_n_sim(index)
+        for tuner in self.tuners:
+            tuner.finish()
 
 
 def all_failed(problem: Problem, spent: int) -> RuntimeError:

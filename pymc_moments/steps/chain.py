@@ -28,6 +28,9 @@ def _declare_for(likelihood: Likelihood, problem: Problem) -> Declared:
         kinds = {"abc_epsilon": (float, []), "abc_distance": (float, [])}
         if (size := len(likelihood.names)) <= MOST_RECORDED_STATISTICS:
             kinds |= {"abc_summary": (float, [size]), "abc_scale": (float, [size])}
+    else:
+        learned = likelihood.learned.items()
+        kinds |= {f"synthetic_{name}": (float, list(np.shape(value))) for name, value in learned}
     suffix = "" if problem.n_model_likelihoods == 1 else f"_{likelihood.name}"
     return {kind + suffix: spec for kind, spec in kinds.items()}
 
@@ -246,6 +249,6 @@ class Chain:
                     summary = state.outcomes[index][0, nearest].copy()
                     values = (widths[index], scores[nearest], summary, likelihood.scale)
                 else:
-                    values = (scores, likelihood.n_sim)
+                    values = (scores, likelihood.n_sim, *likelihood.learned.values())
                 statistics.update(zip(self._names[likelihood.name], values, strict=False))
         return statistics
