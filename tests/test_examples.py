@@ -5,7 +5,7 @@ import pandas as pd
 import pymc as pm
 import pytest
 
-from examples import blowfly, influenza, ricker
+from examples import blowfly, g_and_k, influenza, ricker
 from pymc_moments import summaries
 
 # The outbreak model by brute-force rejection: (mean, sd, the last digit given).
@@ -53,6 +53,14 @@ def test_influenza_reproduces_rejection_and_saves_its_plots(tmp_path, capsys):
     assert idata.posterior_predictive["day"].to_numpy().tolist() == list(range(1, 15))
     assert_is_picture(tmp_path / "influenza_posterior.png")
     assert_is_picture(tmp_path / "influenza_predictive.png")
+
+
+def test_g_and_k_sharpens_from_rejection_to_adjusted_smc(tmp_path):
+    fits = g_and_k.main(tmp_path)
+    widths = [float(fit.posterior["location"].std()) for fit in fits.values()]
+    assert min(widths[:2]) > widths[2] > widths[3]
+    assert_covers(fits["SMC, adjusted"], g_and_k.TRUTH)
+    assert_is_picture(tmp_path / "g_and_k.png")
 
 
 def test_without_infection_the_first_case_recovers_at_rate_gamma():

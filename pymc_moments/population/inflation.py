@@ -28,7 +28,7 @@ def report_inflation(population: Population, names: Sequence[str]) -> None:
     ratios = widening(points, gaps, np.log(counts), rng)
     if ratios.max() > REPORTED_WIDENING:
         logger.warning(
-            "The automatic epsilon leaves the posterior of %s about %.0f%% wider than epsilon 0 "
+            "The automatic epsilon leaves the posterior of %s at least %.0f%% wider than epsilon 0 "
             "would, because closer matches are too rare. Use fewer statistics, "
             "pmm.SyntheticLikelihood, or pmm.sample_abc(adjust='linear').",
             names[ratios.argmax()],
