@@ -85,11 +85,11 @@ def plot_fit(idata):
     return figure
 
 
-def main(counts=None, output=Path("output"), random_seed=1, **sample_options):
+def main(counts=None, output=Path("output"), random_seed=1, draws=150, tune=100):
     if counts is not None:
         print(f"Fitting {len(counts)} counts from days {counts.index[0]} to {counts.index[-1]}.")
     with build_model(counts):
-        idata = pm.sample(random_seed=random_seed, **sample_options)
+        idata = pm.sample(draws, tune=tune, random_seed=random_seed)  # each draw is costly here
         pm.sample_posterior_predictive(idata, extend_inferencedata=True, random_seed=random_seed)
 
     table = az.summary(idata, round_to=3)
