@@ -10,14 +10,17 @@ import pymc as pm
 
 from pymc_moments.common import RandomSeed, check_choice, check_count, is_auto, progress_bar
 from pymc_moments.estimation.estimate import Estimate
-from pymc_moments.estimation.simulated_inference import j_test, linearise
+from pymc_moments.estimation.inference import LocalFit
+from pymc_moments.estimation.simulated_inference import NODE, j_test, linearise, widening
 from pymc_moments.estimation.simulated_sources import BareSimulator, SimulatedModel, Source
 from pymc_moments.numerics.distances import euclidean
+from pymc_moments.numerics.moment_covariance import reciprocal
 from pymc_moments.numerics.moment_steps import list_names
 from pymc_moments.numerics.simulated_region import choose_starts
 from pymc_moments.numerics.simulated_search import Effort, Search, Solution
 from pymc_moments.simulation.functions import Catch
 from pymc_moments.simulation.streams import new_key
+from pymc_moments.simulation.workers import sharing_workers
 
 TITLES = {
     "moments": "Simulated method of moments",
@@ -34,6 +37,7 @@ RIVAL_DISTANCE, RIVAL_DEVIANCE = 4.0, 4.0
 type Fitted = BareSimulator | SimulatedModel
 
 
+@sharing_workers
 def smm(
     *,
     summary: Callable[..., Any] | Mapping[str, Callable[..., Any]] | None = None,
@@ -86,7 +90,7 @@ def smm(
     simulator, observed, bounds, catch : optional
         To fit ``simulator(rng, *params)`` to data without a model. `bounds` are as for `gmm`, and
         `catch` as for `ABC`.
-    executor : optional
+    executor : "processes", int, Executor or dask.distributed.Client, optional
         Where simulations run. By default, in this process.
     model : pm.Model, optional
         By default, the model in context.
@@ -281,13 +285,21 @@ def _conclude(
     n_data_sets: int,
 ) -> Estimate:
     """Work out the errors, check the fit and label it."""
-    features, slopes, point = solution.features, solution.slopes, solution.point
+    features, point, labels = solution.features, solution.point, fitted.labels
     runs = search.usable_runs(point, features)
     runs = runs if len(runs) else features.sample
-    observed, labels = search.targets.mean(axis=0), fitted.labels
-    probes = fitted.natural(slopes.probes.reshape(-1, len(point))).reshape(2, len(point), -1)
-    noise = 1 / n_data_sets + 1 / len(runs)
-    local = linearise(solution, slopes.along_axes(probes), observed, runs.mean(axis=0), noise)
+    observed, noise = search.targets.mean(axis=0), 1 / n_data_sets + 1 / len(runs)
+
+    def linearised(at: Solution) -> LocalFit:
+        probes = fitted.natural(at.slopes.probes.reshape(-1, len(point)))
+        of_parameters = at.slopes.along_axes(probes.reshape(2, len(point), -1))
+        return linearise(at, of_parameters, observed, runs.mean(axis=0), noise)
+
+    local = linearised(solution)
+    if sides := search.noisier_and_quieter(solution, NODE / np.sqrt(n_data_sets)):
+        errors = np.array([linearised(side).std_errors for side in sides])
+        factors = widening(errors * reciprocal(np.nan_to_num(local.std_errors)))
+        local = replace(local, cov=local.cov * np.outer(factors, factors))
     names = [
         f"{source.name}: {name}" if len(fitted.sources) > 1 else name
         for source in fitted.sources

@@ -19,6 +19,8 @@ from pymc_moments.numerics.simulated_region import Region, Simulate
 STEPS_PER_SLOPE = 6
 # Steps shorter than this many standard errors are not worth taking.
 NEGLIGIBLE = 0.01
+# Noise that changes by less than this share across a standard error counts as constant.
+STEADY_NOISE = 0.04
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,8 @@ class Slopes:
         The axes whose response stands out from simulation noise.
     of_statistics : ndarray of shape (statistics, coordinates)
         The response of the mean statistics to each axis.
+    of_noise : ndarray
+        The response to each axis of the whitened statistics' mean log standard deviation.
     """
 
     probes: np.ndarray
@@ -55,6 +59,7 @@ class Slopes:
     strengths: np.ndarray
     resolved: np.ndarray
     of_statistics: np.ndarray
+    of_noise: np.ndarray
 
     def along_axes(self, values: np.ndarray) -> np.ndarray:
         """Turn (2, probes, quantities) into each quantity's response (rows) to each axis."""
@@ -164,15 +169,16 @@ class Search:
         noise = 3 * np.linalg.norm((first - second) / 2 @ rotation.T, axis=0)
         most = (np.sqrt(len(first)) + np.sqrt(len(point)) + 1) / np.sqrt(2 * count * features.share)
         resolved = strengths > noise.clip(0.01, np.clip(most, 0.01, 0.5))
-        of_statistics = (means[0] - means[1]).T / 2 @ rotation.T
+        described = (means[0] - means[1]).T / 2 @ rotation.T
+        directions = directions[: len(first)]
         return Slopes(
-            probes, rotation.T, directions[: len(first)], strengths, resolved, of_statistics
+            probes, rotation.T, directions, strengths, resolved, described[:-1], described[-1]
         )
 
     def _probe(
         self, point: np.ndarray, probe: np.ndarray, features: Features
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Return a probe where runs succeed, their mean, and the mean features of each half."""
+        """Return a probe where runs succeed, their mean and noise, and each half's features."""
         for share in (1.0, 0.3, 0.1, 0.0):
             nearer = point + share * (probe - point)
             if share < 1 and not self.region.allows(nearer[None])[0]:
@@ -182,8 +188,11 @@ class Search:
             if min(map(len, halves)) >= max(1, features.share * len(runs) / 20):
                 averages = np.array([features.average(half) for half in halves])
                 if np.abs(averages).max() < 1e100:
-                    return nearer, np.mean([half.mean(axis=0) for half in halves], 0), averages
-        return point, features.mean, np.tile(features.average(features.sample), (2, 1))
+                    runs = np.vstack(halves)
+                    noise = np.log(features.whiten(runs).std(axis=0).clip(0.1)).mean()
+                    return nearer, np.append(runs.mean(axis=0), noise), averages
+        averages = np.tile(features.average(features.sample), (2, 1))
+        return point, np.append(features.mean, 0.0), averages
 
     def resized(self, point: np.ndarray, slopes: Slopes) -> np.ndarray:
         """Return axes of one standard error, as far as the region has room for them."""
@@ -275,6 +284,32 @@ class Search:
             point = central
         features = replace(solution.features, with_products=self.with_products)
         return self.descend(point, solution.axes, known, features)
+
+    def noisier_and_quieter(self, solution: Solution, distance: float) -> list[Solution]:
+        """Measure weights and slopes to either side, in the direction where the noise changes most.
+
+        Each point lies `distance` of its own standard errors from the solution. There are none if
+        the noise hardly changes.
+        """
+        slopes, point = solution.slopes, solution.point
+        strengths = np.where(slopes.resolved, slopes.strengths, np.inf)
+        trend = slopes.of_noise / strengths
+        if np.linalg.norm(trend) < STEADY_NOISE:
+            return []
+        unit, found = slopes.axes @ (trend / strengths) / np.linalg.norm(trend), []
+        for side in (0, 1):
+            stretch, there = 1.0, solution
+            for _ in range(3):
+                probe = self.region.probes(point, distance * stretch * unit[:, None])[side, 0]
+                if (features := self.features(probe)) is None:
+                    break
+                measured = self.slopes(probe, there.axes, features)
+                there = Solution(probe, self.resized(probe, measured), features, measured, True)
+                if not 0 < (reached := there.distance(point)) < 0.8 * distance or side:
+                    break
+                stretch *= min(distance / reached, 2)
+            found.append(there)
+        return found
 
     def rounded(self, solution: Solution) -> Solution:
         """Fix integers at their nearest values, and refit the other coordinates around them."""
