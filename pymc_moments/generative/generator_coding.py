@@ -112,7 +112,7 @@ def _code_column(column: np.ndarray) -> tuple:
     # puts all that the generator draws beyond it.
     first, last = np.sum(column == column.min()), n + 1 - np.sum(column == column.max())
     ranks = np.clip(rankdata(column), first, last)
-    codes = np.linspace(*ndtri((np.array([first, last]) - 0.5) / n), N_KNOTS)
+    codes = np.linspace(ndtri((first - 0.5) / n), ndtri((last - 0.5) / n), N_KNOTS)
     values = np.interp(ndtr(codes) * n + 0.5, np.arange(1, n + 1), np.sort(column))
     values[[0, -1]] = column.min(), column.max()
     return codes, values, step, 0.0, ndtri((ranks - 0.5) / n)

@@ -60,15 +60,15 @@ def moment_loss(first: Moments, second: Moments, target: Moments, weights: Momen
     The square of one batch's gap would also penalise the generator's variance, and so shrink it.
     """
     blocks = zip(first, second, target, weights, strict=True)
-    total = sum(jnp.vdot(jnp.dot(w, a - t), b - t) for a, b, t, w in blocks)
-    return total / sum(block.size for block in target)
+    terms = jnp.stack([jnp.vdot(jnp.dot(w, a - t), b - t) for a, b, t, w in blocks])
+    return terms.sum() / sum(block.size for block in target)
 
 
 def gradient_size(network: Network, params: Params, x: jax.Array) -> jax.Array:
     """Average ‖∇f(x)‖² over the rows of x."""
     gradient = jax.grad(lambda params, row: scores_and_hidden(network, params, row[None])[0][0])
     leaves = jax.tree.leaves(jax.vmap(gradient, (None, 0))(params, x))
-    return sum(jnp.sum(leaf**2) for leaf in leaves) / len(x)
+    return jnp.stack([jnp.sum(leaf**2) for leaf in leaves]).sum() / len(x)
 
 
 def classifier_loss(

@@ -200,7 +200,7 @@ def _train_generator(
     draw: Draw, network: lm.Network, state: _State, fixed: _Fixed, batches: _Batches
 ) -> tuple[_State, jax.Array]:
     moments = functools.partial(lm.mean_moments, network, state.network_params)
-    group_means = jax.vmap(moments)(batches.groups)
+    group_means = jax.vmap(moments)(jnp.asarray(batches.groups))
     target = [block.mean(0) for block in group_means]
     weights = [lm.block_weight(block, GROUP_SIZE) for block in group_means]
 

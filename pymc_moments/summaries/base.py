@@ -2,6 +2,7 @@
 
 import abc
 import functools
+import inspect
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from pymc_moments.common import check_count
+from pymc_moments.simulation.layout import element_names
 from pymc_moments.simulation.marks import is_batched
 from pymc_moments.summaries import loops
 
@@ -69,9 +71,11 @@ class Summary(abc.ABC):
         values = _named(self, self(as_array(data)[np.newaxis]))
         return pd.Series(
             {
-                f"{name}[{', '.join(map(str, index))}]" if index else name: value
+                label: value
                 for name, block in values.items()
-                for index, value in np.ndenumerate(block[0])
+                for label, value in zip(
+                    element_names(name, block.shape[1:]), block.flat, strict=True
+                )
             },
             dtype=float,
         )
@@ -218,7 +222,7 @@ def combine(*parts: Callable[..., Any], **named_parts: Callable[..., Any]) -> Su
     for keyword, part in [*((None, part) for part in parts), *named_parts.items()]:
         if not callable(part):
             raise TypeError(f"Only summaries and functions can be combined, got {part!r}.")
-        if getattr(part, "__module__", "").startswith(__package__) and hasattr(part, "__code__"):
+        if inspect.isfunction(part) and str(part.__module__).startswith(__package__):
             raise TypeError(f"{part.__name__} makes a summary: call it, as {part.__name__}(...).")
         if not isinstance(part, Summary):
             name = _function_name(part, f"statistic_{len(flat)}")

@@ -35,6 +35,10 @@ def test_functions_may_return_dicts_series_and_matrices():
     assert summary.of([1, 2, 3]).to_dict() == {"a[0]": 1, "a[1]": 2, "b": 3, "statistic_2[0, 0]": 1}
 
 
+def test_a_function_may_belong_to_no_module():
+    assert s.combine(eval("lambda y: y[0]", {})).of([4, 5]).tolist() == [4]
+
+
 def test_functions_that_work_in_place_harm_nothing():
     def erase(y):
         y[...] = 0
