@@ -64,7 +64,6 @@ def build_model(counts=None):
             days,
             summary=pmm.summaries.blowfly(counts),  # Wood's 23 statistics
             observed=counts,
-            n_sim=250,
             dims="day",
         )
     return model
@@ -85,7 +84,7 @@ def plot_fit(idata):
     return figure
 
 
-def main(counts=None, output=Path("output"), random_seed=1, draws=150, tune=100):
+def main(counts=None, output=Path("output"), random_seed=1, draws=400, tune=100):
     if counts is not None:
         print(f"Fitting {len(counts)} counts from days {counts.index[0]} to {counts.index[-1]}.")
     with build_model(counts):
