@@ -97,9 +97,9 @@ def synthesize_image(
     >>> import pymc_moments as pmm
     >>> from skimage.data import gravel
     >>> patch = gravel()[:48, :48]
-    >>> result = pmm.synthesize_image(patch, (32, 160), random_seed=0, progressbar=False)
+    >>> result = pmm.synthesize_image(patch, (64, 64), random_seed=0, progressbar=False)
     >>> result.signal.shape, result.signal.dtype
-    ((32, 160), dtype('uint8'))
+    ((64, 64), dtype('uint8'))
     """
     channels = as_channels(image)
     n_scales = choose_scales(channels.shape[1:], n_scales)
@@ -161,7 +161,7 @@ def _octaves(shape: tuple[int, ...], n_scales: int) -> list[np.ndarray]:
     """Split the frequency plane into the pyramid's rings, which sum to 1."""
     radius = np.hypot(*frequencies(shape, shape))
     below = [lowpass_gain(radius, scale) ** 2 for scale in range(n_scales + 1)]
-    return [outer - inner for outer, inner in pairwise([1, *below, 0])]
+    return [outer - inner for outer, inner in pairwise([np.ones(shape), *below, np.zeros(shape)])]
 
 
 def _step_gain(component: np.ndarray, size: tuple[int, ...], n_scales: int) -> np.ndarray:

@@ -29,7 +29,7 @@ def as_signal(name: str, data: ArrayLike) -> np.ndarray:
             f"{name} must be an array of real numbers, got {type(data).__name__} with dtype "
             f"{values.dtype}. If it names a file, read the file into an array first."
         )
-    signal = np.asarray(values.astype(float).filled(np.nan))
+    signal = np.asarray(np.ma.filled(values.astype(float), np.nan))
     bad = ~np.isfinite(signal)
     if bad.any():
         raise ValueError(

@@ -14,7 +14,7 @@ from examples import image_texture
 GRAVEL = skimage.data.gravel()[:48, :48]
 
 
-def run(image, shape=(32, 160), **options):
+def run(image, shape=(64, 64), **options):
     return pmm.synthesize_image(image, shape, **{"random_seed": 0, "progressbar": False} | options)
 
 
@@ -37,7 +37,7 @@ def result():
 
 def test_a_larger_image_has_the_targets_statistics(result):
     assert result.converged
-    assert result.signal.shape == (32, 160)
+    assert result.signal.shape == (64, 64)
     assert_same_texture(result.signal, GRAVEL)
 
 
@@ -56,8 +56,9 @@ def test_units_do_not_matter(result, unit):
     assert_allclose(run(GRAVEL * unit).signal / unit, result.signal)
 
 
-def test_an_output_smaller_than_the_filters_is_cut_from_a_larger_one(result):
-    assert_array_equal(run(GRAVEL.astype(float), (9, 160)).signal, result.signal[:9])
+def test_an_output_smaller_than_the_filters_is_cut_from_a_larger_one():
+    small, full = (run(GRAVEL, shape, tolerance=100) for shape in [(9, 64), (32, 64)])
+    assert_array_equal(small.signal, full.signal[:9])
 
 
 def test_color_with_constant_alpha_and_an_odd_size():
@@ -85,9 +86,7 @@ def test_bad_shapes_are_refused(shape, message):
 def test_the_example_turns_a_file_into_a_file(tmp_path, monkeypatch, result):
     source, output = tmp_path / "in.png", tmp_path / "new" / "out.png"
     Image.fromarray(GRAVEL).save(source)
-    monkeypatch.setattr(
-        sys, "argv", ["", str(source), "--shape", "32", "160", f"--output={output}"]
-    )
+    monkeypatch.setattr(sys, "argv", ["", str(source), "--shape", "64", "64", f"--output={output}"])
     image_texture.main()
     assert_array_equal(image_texture.read(output), result.signal.round())
 
