@@ -73,7 +73,9 @@ def plot_fit(idata):
 
 def main(output=Path("output"), random_seed=1):
     with build_model():
-        idata = pm.sample(random_seed=random_seed)
+        start = pmm.smm(random_seed=random_seed)  # a point estimate, to start the chains at
+        print(start.summary())
+        idata = pm.sample(initvals=start.initvals, random_seed=random_seed)
         pm.sample_posterior_predictive(idata, extend_inferencedata=True, random_seed=random_seed)
 
     print(az.summary(idata, round_to=3).to_string())

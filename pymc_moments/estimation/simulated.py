@@ -138,6 +138,8 @@ def smm(
     coarse, fine = _efforts(targets.shape[1], objective != "moments", count, max_iter)
     if objective == "kl":
         targets = _replicated(fitted.sources, replicates, block_length, rng)
+    if replicates is not None and count is None:
+        fine = replace(fine, mean=max(fine.mean, 50 * len(targets)))
     keys = new_key(rng), new_key(rng), new_key(rng)
     scout = Search(fitted.region, fitted.simulate, targets, keys, coarse)
     search = replace(scout, effort=fine, with_products=objective != "moments")
@@ -246,8 +248,7 @@ def _solve(
         # The cheap deviances are noisy, so near misses get a careful look too.
         is_near_miss = deviance(solution) < deviance(found[0]) + 3 * RIVAL_DEVIANCE
         is_new = all(other.distance(solution.point) > RIVAL_DISTANCE for other in polished)
-        is_isolated = solution.converged and solution.slopes.resolved.all()
-        if not polished or (is_near_miss and is_new and is_isolated):
+        if not polished or (is_near_miss and is_new and solution.is_isolated):
             better = search.polish(solution, polished)
             polished += [better] if better else []
     if not polished:
@@ -259,8 +260,8 @@ def _solve(
     rivals = [
         other
         for other in others
-        if other.converged
-        and best.slopes.resolved.all()
+        if other.is_isolated
+        and best.is_isolated
         and deviance(other) < deviance(best) + RIVAL_DEVIANCE
         and best.distance(other.point) > RIVAL_DISTANCE
     ]

@@ -62,7 +62,7 @@ def j_test(solution: Solution, gap: np.ndarray, n_sim: int, df: int) -> Simulate
 def widening(ratios: np.ndarray) -> np.ndarray:
     """Return the factors that make 95% intervals hold although the errors are themselves uncertain.
 
-    This is the step from normal to Student's quantiles. `ratios` has shape (2, parameters): each
+    Student's quantiles do the like for a normal mean. `ratios` has shape (2, parameters): each
     standard error at the two outer nodes, over that at the estimate.
     """
     ratios = np.nan_to_num(ratios, nan=1.0).clip(1 / 3, 3)

@@ -37,7 +37,7 @@ class OrdinarySimulator:
     is_batched = True
 
     def __init__(self, problem: Problem, rv: Variable) -> None:
-        self.problem, self.name, self.n_dependent_axes = problem, rv.name, rv.owner.op.ndim_supp
+        self._n_dependent_axes = rv.owner.op.ndim_supp
         self.data = graph.evaluate([problem.model.rvs_to_values[rv]])[0]
         self._row, size = pt.dvector("point"), pt.lscalar("size")
         values, given = problem.space.symbolic(self._row), inputs_of(rv)
@@ -62,6 +62,13 @@ class OrdinarySimulator:
             on_unused_input="ignore",
         )
         self._rngs = find_rng_nodes([draw])
+        try:
+            self._repeat(problem.space.flatten(problem.initial_point), 1)
+        except NotImplementedError as error:
+            raise ValueError(
+                f"PyMC cannot draw from the likelihood of {rv.name!r}, so it cannot be simulated. "
+                "Give its CustomDist a random= or dist= function."
+            ) from error
 
     def __call__(self, rng: np.random.Generator, rows: np.ndarray) -> np.ndarray:
         """Return one data set for each row."""
@@ -77,11 +84,6 @@ class OrdinarySimulator:
             if self._loops:
                 return np.array([self._draw(row, 1) for _ in range(count)])
             return self._draw(row, count)
-        except NotImplementedError as error:
-            raise ValueError(
-                f"PyMC cannot draw from the likelihood of {self.name!r}, so it cannot be "
-                "simulated. Give its CustomDist a random= or dist= function."
-            ) from error
         except (ValueError, OverflowError, np.linalg.LinAlgError):
             # Wide priors reach values that NumPy refuses, such as a Poisson rate of 1e20.
             return np.full((count, *self.data.shape), np.nan)
@@ -109,5 +111,5 @@ class OrdinarySimulator:
                     if np.ptp(spread.reshape(len(rows), self.data.size, -1), axis=1).any():
                         patterns.append(np.moveaxis(spread, 0, -1).reshape(self.data.size, -1))
                     break
-        length = shape[-1] if self.n_dependent_axes else 1
+        length = shape[-1] if self._n_dependent_axes else 1
         return AuxiliaryStatistics.of(self.data, patterns, n_params, length)

@@ -17,6 +17,8 @@ type Simulate = Callable[[np.ndarray, int, int], np.ndarray]
 MARGIN = 1e-3
 # No step or difference is wider than this many spreads of the prior.
 REACH = 3.0
+# Without a prior, the scale of a parameter may be so many times that of its start.
+UNSCALED_REACH = 1e8
 # The share of a round of single simulations that the next round is drawn around.
 ELITE = 0.15
 
@@ -68,8 +70,11 @@ class Region:
 
     def reach(self, point: np.ndarray) -> np.ndarray:
         """Return the farthest that one move from a point may go in each coordinate."""
-        usual = np.maximum(REACH * self.spread, np.abs(point - self.centre))
-        return np.minimum(usual if self.is_scaled else 1e12 * self.spread, self.upper - self.lower)
+        farthest = self._usual_reach(point) * (1 if self.is_scaled else UNSCALED_REACH)
+        return np.minimum(farthest, self.upper - self.lower)
+
+    def _usual_reach(self, point: np.ndarray) -> np.ndarray:
+        return np.maximum(REACH * self.spread, np.abs(point - self.centre))
 
     def limits(self, point: np.ndarray, errors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the box for one step, given the standard errors.
@@ -78,15 +83,11 @@ class Region:
         slope to come back by.
         """
         reach, room = self.reach(point), []
+        errors = np.minimum(errors, self._usual_reach(point))
         for distance in (point - self.lower, self.upper - point):
             inside = np.where(distance > errors, 0.9 * distance, distance - MARGIN * errors)
             room.append(np.where(self.discrete, distance, inside).clip(0, reach))
         return point - room[0], point + room[1]
-
-    def on_bound(self, point: np.ndarray, errors: np.ndarray) -> np.ndarray:
-        """Mark the continuous coordinates that a bound holds back."""
-        distance = np.minimum(point - self.lower, self.upper - point)
-        return (distance < 20 * MARGIN * errors) & ~self.discrete
 
     def probes(self, point: np.ndarray, axes: np.ndarray) -> np.ndarray:
         """Return allowed points on both sides along each column of `axes`, as (2, axes, size)."""

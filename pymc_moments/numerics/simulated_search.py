@@ -96,6 +96,11 @@ class Solution:
     slopes: Slopes
     converged: bool
 
+    @property
+    def is_isolated(self) -> bool:
+        """Whether this is a solution from which every direction makes the fit worse."""
+        return self.converged and bool(self.slopes.resolved.all())
+
     def distance(self, point: np.ndarray) -> float:
         """Return how many standard errors away a point is."""
         return float(
@@ -196,8 +201,10 @@ class Search:
 
     def resized(self, point: np.ndarray, slopes: Slopes) -> np.ndarray:
         """Return axes of one standard error, as far as the region has room for them."""
-        axes = slopes.axes / np.where(slopes.resolved, slopes.strengths, 0.1).clip(0.01, 1e3)
-        reach = self.region.reach(point)
+        reach, silent = self.region.reach(point), ~slopes.resolved
+        axes = slopes.axes / slopes.strengths.clip(0.01, np.where(silent, 0.3, 1e3))
+        # Silent axes that lie nearly along each other would hide the direction between them.
+        axes[:, silent] = axes[:, silent] @ np.linalg.svd(axes[:, silent] / reach[:, None])[2].T
         axes /= np.maximum(np.abs(axes / reach[:, None]).max(axis=0), 1)
         # Probes that a wall has flattened need some thickness to grow back from.
         scale = np.where(axes.any(axis=1), euclidean(axes), 1e-3 * self.region.spread)
@@ -247,23 +254,26 @@ class Search:
         Returns None if the start cannot be simulated, or the descent joins a `known` solution.
         """
         solution, last_move, size = None, np.zeros(len(point)), len(point)
+        volume = -np.inf
         for _ in range(self.effort.max_iter):
             # Where the runs stop varying, as when a rate reaches zero, the last weights serve.
             features = self.features(point) or features
             if features is None:
                 return None
             slopes = self.slopes(point, axes, features)
-            before, axes = axes, self.resized(point, slopes)
+            axes = self.resized(point, slopes)
             new, length, misfit = self.advance(point, axes, features, slopes)
             moved = float(np.linalg.norm(slopes.design @ (new - point)))
             noise = np.sqrt(size * (1 + misfit / 2) / self.effort.slope / features.share)
             slack = 0.15 * np.sqrt(size) + 2 * noise
             # A root of a rough mean is found only to within that mean's noise.
             settled = moved < slack and length < slack + 3 * np.sqrt(size / self.effort.mean)
-            growth = euclidean(axes) / euclidean(before)
-            is_sized = slopes.strengths[0] < 2 and growth.max() < 2
+            # An axis may be short of one standard error only once it has no more room to grow.
+            last_volume, volume = volume, np.linalg.slogdet(slopes.axes)[1]
+            is_full = slopes.strengths[-1] > 0.4 or abs(volume - last_volume) < np.log(2)
+            is_sized = slopes.strengths[0] < 2 and is_full
             solution = Solution(new, axes, features, slopes, bool(settled and is_sized))
-            if any(other.converged and other.distance(new) < 1 + slack for other in known):
+            if any(other.is_isolated and other.distance(new) < 1 + slack for other in known):
                 return None
             if solution.converged:
                 break
