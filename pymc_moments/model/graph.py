@@ -82,11 +82,6 @@ def mark_parents(model: pm.Model) -> None:
         rv.tag.feeds_simulator = model.rvs_to_values[rv] in parents
 
 
-def feeds_simulator(rv: Variable) -> bool:
-    """Read the mark, which unlike the model itself is at hand when PyMC assigns steps."""
-    return getattr(rv.tag, "feeds_simulator", False)
-
-
 def bind(model: pm.Model, likelihood: Variable, executor: Any = None) -> Likelihood:
     """Read a likelihood and its current data out of the model."""
     value, shape = evaluate([model.rvs_to_values[likelihood], likelihood.owner.inputs[1]])

@@ -5,8 +5,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 import pymc as pm
-from pymc.step_methods import STEP_METHODS
-from pymc.step_methods.compound import BlockedStep, Competence, StepMethodState
+from pymc.step_methods.compound import BlockedStep, StepMethodState
 from pymc.util import get_value_vars_from_user_vars
 from pytensor.graph import Variable
 from rich.progress import TextColumn
@@ -125,11 +124,6 @@ class SimulatorMetropolis(BlockedStep):
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_chain": None}
-
-    @staticmethod
-    def competence(var: Variable, has_grad: bool) -> Competence:
-        """Claim every variable that feeds a simulator."""
-        return Competence.IDEAL if graph.feeds_simulator(var) else Competence.INCOMPATIBLE
 
     @property
     def _progress_fields(self) -> dict[str, tuple[str, str]]:
@@ -253,7 +247,3 @@ def _checked_schedule(schedule: Sequence[float]) -> list[float]:
             f"got {schedule!r}."
         )
     return values.tolist()
-
-
-# One class only: two instances would hold conflicting estimates. Ties go to the earliest entry.
-STEP_METHODS.insert(0, SimulatorMetropolis)
