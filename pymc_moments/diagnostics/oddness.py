@@ -1,0 +1,74 @@
+"""Testing whether one row of statistics could belong among many others.
+
+Every step treats all rows alike, so the p-value is exact whatever their distribution.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy import special, stats
+
+from pymc_moments.numerics.distances import decorrelation
+
+TAIL = 0.02
+
+
+class Oddness(NamedTuple):
+    """How the observed statistics stand among simulated ones.
+
+    Attributes
+    ----------
+    z : ndarray
+        Each statistic's normal score.
+    z_given_rest : ndarray
+        The same, after regression on all the other statistics.
+    limit, limit_given_rest : float
+        The sizes that the largest score of a simulation exceeds at the stated rate.
+    p_value : float
+    """
+
+    z: np.ndarray
+    z_given_rest: np.ndarray
+    limit: float
+    limit_given_rest: float
+    p_value: float
+
+
+def normal_scores(columns: np.ndarray) -> np.ndarray:
+    """Return the normal quantile of each rank, with tails that follow the values' own sizes.
+
+    By rank alone, a value far beyond all others would be no odder than any column's largest.
+    """
+    n = len(columns)
+    scores = special.ndtri((stats.rankdata(columns, axis=0) - 0.5) / n)
+    for sign in (1, -1):
+        middle, edge = np.quantile(sign * columns, [0.5, 1 - TAIL], axis=0)
+        excess = np.maximum(sign * columns - edge, 0)
+        unit = np.where(edge > middle, edge - middle, excess.max(axis=0))
+        # Logs of the excess are about exponential even in heavy tails.
+        logs = np.log1p(excess / np.where(unit > 0, unit, 1))
+        beyond, total = excess > 0, logs.sum(axis=0)
+        log_tail = np.log(TAIL) - TAIL * n * logs / np.where(total > 0, total, 1)
+        # Among ties, the share beyond the edge can be far below TAIL, and ranks then serve better.
+        by_size = beyond & (beyond.sum(axis=0) >= TAIL * n / 2)
+        scores[by_size] = -sign * special.ndtri_exp(log_tail[by_size])
+        scores[beyond & (beyond.sum(axis=0) == 1)] = sign * -special.ndtri_exp(-TAIL * n)
+    return scores
+
+
+def oddness(observed: np.ndarray, simulated: np.ndarray, rate: float) -> Oddness:
+    """Test the oddest statistic, the oddest given the rest, and their Mahalanobis distance."""
+    z = normal_scores(np.vstack([observed, simulated]))
+    centred = z - z.mean(axis=0)
+    # The ridge keeps copies from hiding a broken tie, and lets statistics outnumber rows.
+    covariance = centred.T @ centred / len(z) + np.eye(z.shape[1]) * z.shape[1] / len(z)
+    rotation = decorrelation(covariance)
+    whitened = centred @ rotation
+    residuals = whitened @ rotation.T
+    given_rest = residuals / np.maximum(residuals.std(axis=0), 1e-12)
+    sizes = np.c_[np.abs(z).max(axis=1), np.abs(given_rest).max(axis=1), (whitened**2).sum(axis=1)]
+    best_ranks = stats.rankdata(-sizes.round(9), method="max", axis=0).min(axis=1)
+    limit, limit_given_rest = np.quantile(sizes[1:, :2], 1 - rate, axis=0)
+    return Oddness(
+        z[0], given_rest[0], limit, limit_given_rest, np.mean(best_ranks <= best_ranks[0])
+    )

@@ -1,0 +1,1 @@
+"""Ranking, pruning and learning statistics."""
