@@ -40,7 +40,7 @@ def loosened(case, small):
 
 def abc_metropolis(case, seed, small, draws=DRAWS):
     with loosened(case, small).model():
-        return sample_chains(case, seed, draws=10 if small else draws // 2)
+        return sample_chains(case, seed, draws=10 if small else draws * 3 // 4)
 
 
 def sample_abc(case, seed, small):

@@ -40,6 +40,29 @@ class _StreamSeed(ISpawnableSeedSequence):
         return seed
 
 
+class _Engine:
+    """The generators behind `Streams`. They are reused, as building them costs 100 simulations."""
+
+    def __init__(self) -> None:
+        self.philox = np.random.Philox(0)
+        self._fresh = self.philox.state
+        seed = _StreamSeed()
+        bits = np.random.SFC64(seed)  # type: ignore[arg-type]
+        self.rng = np.random.Generator(bits)
+        memory = (ctypes.c_uint64 * STATE_WORDS).from_address(bits.ctypes.state_address)
+        self.state = seed.state = np.frombuffer(memory, np.uint64)
+
+    def aim(self, key: int, counter: int) -> None:
+        """Put Philox where ``Philox(key=key, counter=counter)`` would start."""
+        words = self._fresh["state"]
+        words["key"][1], words["key"][0] = divmod(key, 2**64)
+        words["counter"][0] = counter
+        self.philox.state = self._fresh
+
+
+_idle_engines: list[_Engine] = []
+
+
 class Streams:
     """The streams ``start`` to ``start + count`` of a key, served by one generator.
 
@@ -50,14 +73,17 @@ class Streams:
 
     def __init__(self, key: int, start: int, count: int, seeds_numpy: bool = False) -> None:
         self.count, self.seeds_numpy = count, seeds_numpy
-        self._philox = np.random.Philox(key=key, counter=start)
+        try:
+            self._engine = _idle_engines.pop()
+        except IndexError:
+            self._engine = _Engine()
+        self.rng, self.state = self._engine.rng, self._engine.state
+        self._engine.aim(key, start)
         self._starts = self._next_starts(1)
-        seed = _StreamSeed()
-        bits = np.random.SFC64(seed)  # type: ignore[arg-type]
-        self.rng = np.random.Generator(bits)
-        memory = (ctypes.c_uint64 * STATE_WORDS).from_address(bits.ctypes.state_address)
-        self.state = seed.state = np.frombuffer(memory, np.uint64)
         self.switch(self._starts[0])
+
+    def __del__(self) -> None:
+        _idle_engines.append(self._engine)
 
     @property
     def starts(self) -> np.ndarray:
@@ -68,7 +94,7 @@ class Streams:
 
     def _next_starts(self, count: int) -> np.ndarray:
         starts = np.zeros((count, STATE_WORDS), np.uint64)
-        starts[:, :4] = self._philox.random_raw((count, 4))
+        starts[:, :4] = self._engine.philox.random_raw((count, 4))
         return starts
 
     def switch(self, start: np.ndarray) -> None:

@@ -41,6 +41,14 @@ def test_switching_streams_matches_numpys_own_setting_of_the_state():
     assert np.array_equal(Streams(7, 4, 1).starts[0], streams.starts[1])
 
 
+def test_streams_follow_philox_and_do_not_share_a_generator():
+    key = 3 << 64 | 5
+    first, second = Streams(key, 2, 3), Streams(1, 0, 1)
+    expected = np.random.Philox(key=key, counter=2).random_raw((3, 4))
+    np.testing.assert_array_equal(first.starts[:, :4], expected)
+    assert first.rng is not second.rng
+
+
 def test_streams_are_independent_and_normal():
     draws = run(build(lambda rng, mu: rng.normal(), None, 0.0), np.zeros(20_000)).ravel()
     assert stats.kstest(draws, "norm").pvalue > 1e-4
