@@ -1,6 +1,9 @@
 # The public names. Each is imported on first use, from the module given here.
 from . import summaries as summaries
 from .common import MomentsWarning as MomentsWarning
+from .diagnostics import checks as checks
+from .diagnostics.diagnosis import Diagnosis as Diagnosis
+from .diagnostics.diagnosis import diagnose as diagnose
 from .emulation.emulator import Emulator as Emulator
 from .emulation.emulator import emulate as emulate
 from .emulation.emulator import sample_emulated as sample_emulated
