@@ -51,7 +51,6 @@ def test_synthesis_leaves_parallel_sampling_unchanged(fresh_process):
     assert fresh_process.returncode == 0, fresh_process.stderr
 
 
-@pytest.mark.xfail(reason="importing arviz_base or arviz_stats at module level loads JAX")
 def test_importing_the_package_does_not_load_jax(fresh_process):
     assert "loaded JAX: False" in fresh_process.stdout
 
