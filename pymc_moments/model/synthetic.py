@@ -12,7 +12,12 @@ from pymc_moments.numerics import synthetic
 from pymc_moments.numerics.copula import semiparametric
 from pymc_moments.numerics.mismatch import fit_inflation, forgiving
 from pymc_moments.numerics.synthetic import log_synthetic_likelihood, redundant_columns
-from pymc_moments.numerics.whitening import fit_whitening, largest_penalty
+from pymc_moments.numerics.whitening import (
+    TOLERATED_LOSS,
+    fit_whitening,
+    largest_penalty,
+    share_lifted,
+)
 from pymc_moments.simulation.simulation import Simulation
 
 # Beyond this, the simulations that a whitening needs no longer fit in memory.
@@ -239,10 +244,37 @@ class ShrinkageEstimator(SyntheticEstimator):
         fit = fit_whitening(samples) if len(samples) > 3 else None
         if fit is not None:
             self._whitening = fit.matrix
-        if is_auto(self.settings.penalty):
-            # Tempered draws are spread more widely, and so overstate the information.
-            self.penalty = largest_penalty(fit.information / temperature if fit else 100.0)
+        # Only the posterior itself shows what a penalty costs.
+        if fit is not None and temperature == 1 and is_auto(self.settings.penalty):
+            self.penalty = largest_penalty(fit.information)
         return True
+
+    def audit(self, statistics: np.ndarray) -> None:
+        """Give up shrinking if it has lent the posterior tails that the data rule out.
+
+        `statistics` holds simulations at draws that are picked for their share of the variance.
+        """
+        observed = self.simulation.observed[self._kept]
+        samples = self._successes(statistics, 2 * len(observed) + 10)
+        plain, shrunk = (
+            np.array([estimate(sample[None], observed)[0] for sample in samples])
+            for estimate in (synthetic.gaussian, self.density)
+        )
+        noise = len(observed) / (2 * min(map(len, samples), default=1)) ** 0.5
+        share = share_lifted(plain, shrunk, noise)
+        if share <= TOLERATED_LOSS and self._whitening is not None:
+            return
+        fewest, chosen = len(observed) + 1, self.settings.n_sim
+        if is_auto(self.settings.penalty) and (is_auto(chosen) or chosen >= fewest + 9):
+            self.penalty, self.fewest = 0.0, fewest
+            self.least_automatic = max(self._floor, fewest + 9)
+            self.n_sim = max(self.n_sim, self.least_automatic) if is_auto(chosen) else self.n_sim
+        else:
+            warn(
+                f"With penalty={self.penalty:.2g}, shrinkage distorts the posterior: the "
+                f"correlations of {self.name!r} rule out parameter values that it lets in. Leave "
+                "penalty and n_sim at 'auto', or use estimator='gaussian'."
+            )
 
     def _fewest(self, n_statistics: int) -> int:
         return 3

@@ -6,8 +6,6 @@ from scipy.stats import rankdata
 
 from pymc_moments.numerics.synthetic import mahalanobis, mean_and_covariance, standardise
 
-ROOT_TWO_PI = np.sqrt(2 * np.pi)
-
 
 def semiparametric(statistics: np.ndarray, observed: np.ndarray) -> np.ndarray:
     """Return the estimator of An, Nott and Drovandi, with marginals that keep their variance."""
@@ -24,7 +22,7 @@ def bandwidth(values: np.ndarray) -> np.ndarray:
     steps = np.diff(ordered, axis=-1)
     # A narrower kernel would make the density at a count depend on the bandwidth.
     spacing = steps.min(axis=-1, where=steps > 0, initial=np.inf)
-    return np.maximum(silverman, spacing / ROOT_TWO_PI)
+    return np.maximum(silverman, spacing / 2)
 
 
 def kernel_marginals(statistics: np.ndarray, observed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -40,7 +38,7 @@ def kernel_marginals(statistics: np.ndarray, observed: np.ndarray) -> tuple[np.n
     contraction = np.where(constant[..., None], 1.0, sd / np.hypot(sd, width))
     units = (gaps - mean + mean / contraction) / width
     log_densities = logsumexp(-(units**2) / 2, axis=2)
-    log_densities -= np.log(n_sim * ROOT_TWO_PI * width * contraction)[..., 0]
+    log_densities -= np.log(n_sim * np.sqrt(2 * np.pi) * width * contraction)[..., 0]
     # Only the smaller tail can be told from 1 in floating point.
     side = np.where((units > 0).mean(axis=2) > 0.5, 1.0, -1.0)
     log_tails = logsumexp(log_ndtr(-side[..., None] * units), axis=2) - np.log(n_sim)

@@ -38,7 +38,7 @@ def extra_variances(gap: np.ndarray, covariance: np.ndarray, limits: np.ndarray)
     inverse_factor = np.linalg.inv(cholesky_or_nan(correlation))
     precision = inverse_factor.mT @ inverse_factor
     extra, rows = np.zeros(gap.shape), np.arange(len(gap))
-    for _ in range(3 * gap.shape[1]):
+    for _ in range(3 * gap.shape[1] + 20):
         variances = 1 / np.diagonal(precision, axis1=1, axis2=2)
         residuals = (precision @ gap[..., None])[..., 0] * variances
         wanted = np.maximum((residuals / limits) ** 2, variances - extra)

@@ -95,5 +95,17 @@ def largest_penalty(information: float) -> float:
     return 1 - (1 - TOLERATED_LOSS / max(information, TOLERATED_LOSS)) ** 0.5
 
 
+def share_lifted(plain: np.ndarray, shrunk: np.ndarray, noise: float) -> float:
+    """Return the share of draws that shrinkage favours far more than it does the likeliest ones.
+
+    The arrays hold the two log-likelihoods at each draw, and `noise` is the plain one's sd.
+    """
+    usable = np.isfinite(plain) & np.isfinite(shrunk)
+    if not usable.any():
+        return 0.0
+    lifts = (shrunk[usable] - plain[usable])[np.argsort(-plain[usable])]
+    return float(np.mean(lifts - np.median(lifts[: len(lifts) // 3 + 1]) > 2 + 3 * noise))
+
+
 def _covariances(samples: Sequence[np.ndarray]) -> np.ndarray:
     return np.concatenate([mean_and_covariance(sample[None])[1] for sample in samples])

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from pymc_moments.common import is_auto
-from pymc_moments.model.synthetic import SyntheticEstimator
-from pymc_moments.numerics.weights import clip_largest, resample
+from pymc_moments.model.synthetic import ShrinkageEstimator, SyntheticEstimator
+from pymc_moments.numerics.weights import clip_largest, normalise, resample
 from pymc_moments.population.groups import Group
 from pymc_moments.simulation.streams import new_key
 
@@ -32,15 +32,19 @@ class Tuner:
     ----------
     noise : float
         The standard deviation of the log-likelihood estimate, as last measured.
-    reserved : int
-        Simulations that the annealer must leave for a last lesson.
     """
 
     def __init__(self, annealer: "Annealer", index: int, likelihood: SyntheticEstimator) -> None:
         self.annealer, self.index, self.likelihood = annealer, index, likelihood
         self.noise = 0.0
-        self.reserved = self._final_lessons = 0
+        self._final_lessons = 0
         self._learned_at = np.inf
+
+    @property
+    def reserved(self) -> int:
+        """Simulations that the annealer must leave for `finish`."""
+        lesson = 0 if self._final_lessons else self._lesson_size(1)
+        return LESSON_POINTS * (lesson + self._audit_size)
 
     def start(self) -> None:
         """Drop redundant statistics, and give the estimator a first look at the prior."""
@@ -51,7 +55,6 @@ class Tuner:
         repeats = max(likelihood.n_sim, len(likelihood.simulation.names) // 4)
         if 0 < len(points[:20]) * repeats <= self.annealer.budget // 10:
             likelihood.drop_redundant(self._simulate(points[:20], repeats))
-        self.reserved = LESSON_POINTS * self._lesson_size(1)
         if likelihood.learns and self._lesson_size(1) < likelihood.lesson_size(1) // 10:
             raise ValueError(
                 f"The budget {self.annealer.budget} is too small to fit the "
@@ -66,7 +69,8 @@ class Tuner:
         temperature = self._temperature
         due = temperature < self._learned_at / COOLING or temperature == 1 < self._learned_at
         cost = LESSON_POINTS * self._lesson_size(temperature)
-        if due and 0 < cost <= self.annealer.left + self.reserved * (temperature == 1):
+        paid = temperature == 1 and not self._final_lessons
+        if due and cost and (paid or cost <= self.annealer.left):
             if self._teach(temperature):
                 self.annealer.rounds.clear()  # their estimates belong to another target
                 self._quieten()
@@ -75,8 +79,11 @@ class Tuner:
 
     def finish(self) -> None:
         """Fix the estimator and `n_sim`, however far the annealer came."""
-        if self.reserved:
+        if not self._final_lessons and self._lesson_size(1):
             self._teach(1)
+        if isinstance(self.likelihood, ShrinkageEstimator):
+            points = self._typical_points(LESSON_POINTS, outlying=True)
+            self.likelihood.audit(self._simulate(points, self._audit_size))
         self.likelihood.searching = False
         self._choose_n_sim()
 
@@ -89,6 +96,10 @@ class Tuner:
         """The budget over the most simulations that a lesson may take at each point."""
         return 5 * LESSON_POINTS * len(self.annealer.synthetic)
 
+    @property
+    def _audit_size(self) -> int:
+        return self._lesson_size(1) // 3 if isinstance(self.likelihood, ShrinkageEstimator) else 0
+
     def _lesson_size(self, temperature: float) -> int:
         held = LESSON_ELEMENTS // (LESSON_POINTS * len(self.likelihood.simulation.names))
         affordable = self.annealer.budget // self._share
@@ -98,10 +109,15 @@ class Tuner:
         group, key = self.annealer.group, new_key(self.annealer.rng)
         return group.problem.statistics(self.likelihood, group.complete(points), key, repeats)
 
-    def _typical_points(self, count: int) -> np.ndarray:
-        annealer = self.annealer
-        rows = resample(clip_largest(annealer.log_weights(), count), count, annealer.rng)
-        return annealer.particles.points[rows]
+    def _typical_points(self, count: int, outlying: bool = False) -> np.ndarray:
+        """Draw particles by their weight, or by their share of the posterior's variance."""
+        points, log_weights = self.annealer.particles.points, self.annealer.log_weights()
+        if outlying:
+            weights = normalise(log_weights)
+            squares = (points - weights @ points) ** 2
+            variances = np.maximum(weights @ squares, np.finfo(float).tiny)
+            log_weights += np.log(0.05 + (squares / variances).mean(axis=1))
+        return points[resample(clip_largest(log_weights, count), count, self.annealer.rng)]
 
     def _teach(self, temperature: float) -> bool:
         """Let the estimator learn at the particles, and tell whether the target has changed."""
@@ -110,8 +126,7 @@ class Tuner:
         statistics = self._simulate(points, self._lesson_size(temperature))
         changed = likelihood.learn(statistics, temperature)
         self._learned_at = temperature
-        if temperature == 1:
-            self.reserved, self._final_lessons = 0, self._final_lessons + 1
+        self._final_lessons += temperature == 1
         # What was learned may have made the likelihood much sharper than the particles are.
         values = likelihood.outcomes(statistics)
         if len(values := values[values > -np.inf]) and self._final_lessons < MOST_FINAL_LESSONS:
