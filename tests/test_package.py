@@ -52,7 +52,9 @@ def test_import_loads_nothing_heavy():
         "import sys, pymc; before = set(sys.modules); import pymc_moments; "
         "print(*{name.split('.')[0] for name in set(sys.modules) - before})"
     )
-    loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    loaded = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, check=True
+    )
     assert set(loaded.stdout.split()) <= {"pymc_moments", "lazy_loader"}
 
 

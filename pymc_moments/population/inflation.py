@@ -4,17 +4,31 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pymc_moments.common import is_auto, logger
+from pymc_moments.common import is_auto, logger, warn
 from pymc_moments.numerics.regression import widening
 from pymc_moments.numerics.weights import effective_size, resample
+from pymc_moments.population.narrowing import dominant_tie
 from pymc_moments.population.results import Population
 
 REPORTED_WIDENING = 1.2
 MOST_PARTICLES = 3000
 
 
+def report_ties(population: Population) -> None:
+    """Warn if an automatic epsilon is stuck on a plateau of tied distances."""
+    likelihoods = population.likelihoods
+    parts = zip(likelihoods, population.particles.scores, population.widths, strict=True)
+    for likelihood, distances, width in parts:
+        if is_auto(likelihood.settings.epsilon) and dominant_tie(likelihood, distances, width):
+            warn(
+                f"Most accepted simulations of {likelihood.name!r} miss the data by one and the "
+                "same distance, and closer ones are too rare, so the draws may be little more than "
+                "the prior. Narrow the priors, or check that the model can produce the statistics."
+            )
+
+
 def report_inflation(population: Population, names: Sequence[str]) -> None:
-    """Log a warning if the parameters still follow the accepted statistics."""
+    """Log a warning if the parameters still follow their statistics."""
     likelihoods, log_weights = population.likelihoods, population.log_weights
     if (
         not any(is_auto(lik.settings.epsilon) for lik in likelihoods)

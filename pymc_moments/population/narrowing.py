@@ -7,6 +7,9 @@ import numpy as np
 
 from pymc_moments.model.likelihoods import Discrepancy
 from pymc_moments.model.synthetic import SyntheticEstimator
+from pymc_moments.numerics.weights import log_sum, normalise
+
+FEWEST_BELOW_TIE = 10
 
 type Scored = Discrepancy | SyntheticEstimator
 
@@ -67,3 +70,40 @@ def _narrowest(
     return (
         float(levels[first_true(lambda i: bears(levels[i]), len(levels))]) if len(levels) else width
     )
+
+
+def dominant_tie(likelihood: Discrepancy, distances: np.ndarray, width: float) -> float | None:
+    """Return the positive distance that most hits share, if there is one.
+
+    Extinctions and saturated counts give such a plateau, often across most of the prior.
+    """
+    distances = distances[distances < np.inf]
+    levels, counts = np.unique(distances, return_counts=True)
+    log_mass = np.log(counts) + likelihood.log_value(levels[:, None], width)
+    if log_mass.max(initial=-np.inf) == -np.inf:
+        return None
+    top = log_mass.argmax()
+    dominant = counts[top] >= FEWEST_BELOW_TIE and normalise(log_mass)[top] > 0.5
+    return float(levels[top]) if dominant and levels[top] > 0 else None
+
+
+def below_tie(
+    likelihood: Discrepancy, distances: np.ndarray, width: float, fewest: int = 0
+) -> float:
+    """Return the widest epsilon that leaves a dominant tie behind, if enough hits are closer."""
+    tie = dominant_tie(likelihood, distances, width)
+    closer = distances[distances < (tie or 0.0)]
+    if tie is None or len(closer) < max(fewest, FEWEST_BELOW_TIE):
+        return width
+    if likelihood.settings.kernel in ("uniform", "epanechnikov"):
+        below = closer.max() if likelihood.settings.kernel == "uniform" else tie
+    else:
+        widths = np.geomspace(min(width, 100 * tie), 1e-6 * tie, 256)
+        surplus = np.log(20 * (distances == tie).sum())
+
+        def is_left_behind(index: int) -> bool:
+            values = likelihood.log_value(np.append(closer, tie)[:, None], widths[index])
+            return log_sum(values[:-1]) > values[-1] + surplus
+
+        below = widths[first_true(is_left_behind, len(widths))]
+    return max(float(below), likelihood.width or 0.0)

@@ -10,7 +10,7 @@ from pymc_moments.model.synthetic import SyntheticEstimator
 from pymc_moments.numerics.mixture import StudentMixture, blend
 from pymc_moments.numerics.weights import effective_size
 from pymc_moments.population.groups import Group, independent_groups
-from pymc_moments.population.inflation import report_inflation
+from pymc_moments.population.inflation import report_inflation, report_ties
 from pymc_moments.population.noise import TARGET_NOISE, simulations_for
 from pymc_moments.population.results import Population
 from pymc_moments.population.smc import Annealer
@@ -69,6 +69,7 @@ def _run_pilot(group: Group, rng: np.random.Generator, budget: int | None) -> Pi
         population = Population(
             group.problem, likelihoods, annealer.widths, annealer.particles, np.inf
         )
+        report_ties(population)
         report_inflation(
             population, np.array(group.problem.space.names)[group.coordinates].tolist()
         )

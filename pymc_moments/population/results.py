@@ -15,6 +15,7 @@ from pymc_moments.model.likelihoods import Discrepancy
 from pymc_moments.model.problem import Problem
 from pymc_moments.numerics.regression import adjust_by_mode
 from pymc_moments.numerics.weights import effective_size, log_sum, normalise, resample
+from pymc_moments.population.narrowing import below_tie
 from pymc_moments.population.pool import Particles
 
 ADJUSTMENTS = (None, "linear", "ridge")
@@ -83,6 +84,15 @@ class Population:
     def subset(self, rows: np.ndarray) -> "Population":
         """Keep some of the particles."""
         return replace(self, particles=self.particles[rows])
+
+    def below_ties(self) -> "Population":
+        """Lower each automatic epsilon that a tie holds up, where enough particles are closer."""
+        parts = zip(self.likelihoods, self.particles.scores, self.widths, strict=True)
+        widths = [
+            below_tie(lik, distances, width) if lik.width is None else width
+            for lik, distances, width in parts
+        ]
+        return replace(self, widths=widths)
 
     def to_datatree(
         self, draws: int, adjust: str | None, rng: np.random.Generator, attrs: Mapping[str, Any]

@@ -8,7 +8,7 @@ import pymc as pm
 import xarray as xr
 
 from pymc_moments.common import RandomSeed, check_choice, check_count, progress_bar
-from pymc_moments.population.inflation import report_inflation
+from pymc_moments.population.inflation import report_inflation, report_ties
 from pymc_moments.population.results import ADJUSTMENTS, Population
 from pymc_moments.population.run import Run, Stage, abc_problem, checked_share
 from pymc_moments.simulation.store import StorePath
@@ -104,8 +104,11 @@ def sample_abc(
         else:
             stages = run.direct(method == "rejection", keep, proposal)
         population, interrupted = _follow(run, stages, history, method, progressbar)
-    if adjust is None and keep is None and not interrupted:
-        report_inflation(population, problem.space.names)
+    if keep is None and not interrupted:
+        population = population.below_ties()
+        report_ties(population)
+        if adjust is None:
+            report_inflation(population, problem.space.names)
     attrs = {
         "method": method,
         "n_simulations": problem.n_simulations,

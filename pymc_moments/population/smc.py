@@ -15,7 +15,13 @@ from pymc_moments.model.synthetic import SyntheticEstimator
 from pymc_moments.numerics.proposals import defended, fit_bulk, widen_for_sampling
 from pymc_moments.numerics.weights import clip_largest, effective_size, log_sum, resample
 from pymc_moments.population.groups import ANCHORS, Group
-from pymc_moments.population.narrowing import first_true, lowest_hit_rate, narrow
+from pymc_moments.population.narrowing import (
+    below_tie,
+    dominant_tie,
+    first_true,
+    lowest_hit_rate,
+    narrow,
+)
 from pymc_moments.population.noise import Tuner
 from pymc_moments.population.pool import Particles, Round, gather
 
@@ -207,15 +213,19 @@ class Annealer:
 
     def _steady_size(self, widths: list[float]) -> float:
         """Return an effective sample size that a few huge weights cannot ruin."""
-        log_weights = self.log_weights(widths)
-        if not self.group.proper and self._cuts == 0:  # weights under a flat prior have no mean
-            log_weights = self.particles.log_likelihood(self.likelihoods, widths)
-        return effective_size(clip_largest(log_weights, int(self.size**0.5 / 2)))
+        log_weights = values = self.particles.log_likelihood(self.likelihoods, widths)
+        if self.group.proper or self._cuts:  # weights under a flat prior have no mean
+            log_weights = values + self.particles.log_prior - self.particles.log_supply
+        size = effective_size(clip_largest(log_weights, int(self.size**0.5 / 2)))
+        # A few close matches under a soft kernel are no outliers, so they must not be levelled.
+        return size if self.synthetic else min(size, effective_size(values))
 
     def _advance(self) -> None:
         """Narrow the likelihoods, refit the proposal, and settle what can now be settled."""
         before, scores = self.widths, self.particles.scores
         self.widths = narrow(self.likelihoods, scores, before, self._steady_size, self.size)
+        if self.widths == before and self._drawn_since_cut >= 30 * self.size:
+            self.widths = self._below_ties()
         if self.widths != before:
             self._cuts += 1
             self._drawn_since_cut = 0
@@ -224,6 +234,28 @@ class Annealer:
             self._settle_epsilons(before)
         for tuner in self.tuners:
             tuner.advance()
+
+    def _below_ties(self) -> list[float]:
+        """Return widths that step off any plateau, though few particles may be left."""
+        widths = list(self.widths)
+        for index, likelihood in self.abc.items():
+            distances = self.particles.scores[index]
+            widths[index] = below_tie(likelihood, distances, widths[index], self._fewest)
+        return widths
+
+    def _leaves_plateau(self, floor: float) -> bool:
+        """Work ten times harder before settling on a tie, which may span the whole prior."""
+        scores, on_tie = self.particles.scores, self.widths
+        if not any(dominant_tie(self.abc[i], scores[i], on_tie[i]) for i in self._automatic):
+            return False
+        if (below := self._below_ties()) == on_tie:
+            return self._drawn_since_cut * floor < 10 * self.size
+        self.widths, self._drawn_since_cut = below, 0
+        self.refit()
+        if self._hit_rate(below, self._log_chances()) < floor / 10:
+            self.widths = on_tie
+            self.refit()
+        return self.widths == below
 
     def _log_chances(self) -> np.ndarray:
         """Return weights that turn the particles into draws from the present proposal."""
@@ -265,16 +297,14 @@ class Annealer:
             # The pool lacks the hits that other likelihoods ruled out.
             seen = self._hit_rate(before, log_chances) / max(self._latest_hit_rate(before), 1e-9)
             floor *= min(seen, 1.0)
-        exact = all(
-            self.particles.scores[i][self._log_kernel(self.particles, self.widths) > -9].max(
-                initial=0
-            )
-            == 0
-            for i in automatic
-        )
+        hits = self._log_kernel(self.particles, self.widths) > -9
+        exact = hits.any() and not any(self.particles.scores[i][hits].any() for i in automatic)
         centre = np.abs(self.bulk.weights @ self.bulk.means)
         collapsed = (np.sqrt(self.bulk.variance) < 1e-10 * centre).any()
         stalled = self._drawn_since_cut * floor >= self.size
+        hopeless = self._drawn_since_cut * floor >= 10 * self.size
+        if not (hopeless or exact) and self._steady_size(self.widths) < self.size / 2:
+            return  # a proposal fitted to so few particles says little about the hit rate
         if rate(self.widths, log_chances) < floor:
             widest = list(self.widths)
             for index in automatic:
@@ -287,6 +317,8 @@ class Annealer:
             self.widths = path[step].tolist()
             self.refit()
         elif not (exact or collapsed or stalled or self._cuts >= 40 + 20 * self.group.size):
+            return
+        if self._leaves_plateau(floor):
             return
         for index in automatic:
             self.abc[index].width, self.abc[index].learns_scale = self.widths[index], False
@@ -301,8 +333,14 @@ class Annealer:
             count = min(count, self.size / self._lowest_rate())
         # Ties among distances can hold epsilon up for long, so such rounds grow geometrically.
         count = max(count, self._drawn_since_cut / 2, self.size)
-        # Half the budget stays, so that a last, better proposal can still be used.
-        return int(min(count, max(self._affordable / 2, self.size)))
+        # No round takes the lion's share, since a better proposal may follow it.
+        return int(
+            min(
+                count,
+                2 * self.spent / self.cost + 10 * self.size,
+                max(self._affordable / 2, self.size),
+            )
+        )
 
     def _conclude(self) -> None:
         """Fix whatever is still automatic at the value that was reached."""

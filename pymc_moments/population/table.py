@@ -17,6 +17,7 @@ from pymc_moments.model.problem import Problem
 from pymc_moments.model.recording import Origin
 from pymc_moments.numerics.weights import effective_size
 from pymc_moments.population.importance import draw_prior
+from pymc_moments.population.inflation import report_ties
 from pymc_moments.population.narrowing import lowest_hit_rate, narrow
 from pymc_moments.population.pool import Particles
 from pymc_moments.population.results import Population
@@ -187,6 +188,9 @@ class ReferenceTable:
                 hits,
             )
         population = Population(self._problem, [measure], widths, particles, len(self))
+        if keep is None:
+            population = population.below_ties()
+            report_ties(population)
         if effective_size(population.log_weights) == 0:
             raise RuntimeError(
                 f"No simulation lies within epsilon {epsilon}; the best distance is "

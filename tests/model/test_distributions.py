@@ -274,7 +274,7 @@ def test_pointwise_log_likelihood_and_loo_are_refused():
     for fitted in (model, fixed):
         with pytest.raises(NotImplementedError, match="not pointwise observations"):
             pm.compute_log_likelihood(idata, model=fitted, progressbar=False)
-    with pytest.raises(TypeError, match="log.likelihood"):
+    with pytest.raises(TypeError, match=r"log.likelihood"):
         az.loo(idata)
 
 

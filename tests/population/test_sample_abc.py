@@ -6,7 +6,7 @@ import pandas as pd
 import pymc as pm
 import pytest
 import xarray as xr
-from scipy import stats
+from scipy import special, stats
 
 import pymc_moments as pmm
 from pymc_moments.population import importance
@@ -327,3 +327,28 @@ class TestReferenceTable:
     def test_table_too_large_for_memory(self):
         with pytest.raises(ValueError, match="the limit is"):
             pmm.reference_table(10**10, model=toy())
+
+
+def plateau(prior_sd, observed=30, **options):
+    """Nearly all of the prior gives 0 or 100 successes."""
+    with pm.Model() as model:
+        chance = pm.math.sigmoid(pm.Normal("logit", 0, prior_sd))
+        simulate = pmm.batched(lambda rng, p: rng.binomial(100, p))
+        pmm.ABC("y", simulate, chance, observed=observed, **options)
+    return model
+
+
+@pytest.mark.parametrize("options", [{}, {"kernel": "gaussian"}, {"epsilon": 0}])
+@pytest.mark.parametrize("fit", [sample_abc, toys.sample])
+def test_epsilon_leaves_a_plateau_of_ties(fit, options):
+    mean, variance = (
+        special.polygamma(0, 30) - special.polygamma(0, 70),
+        special.polygamma(1, [30, 70]).sum(),
+    )
+    assert_moments(fit(plateau(3000, **options)).posterior["logit"], mean, np.sqrt(variance))
+
+
+@pytest.mark.parametrize("method", ["rejection", "smc"])
+def test_plateau_that_cannot_be_left_is_reported(method):
+    with pytest.warns(pmm.MomentsWarning, match="one and the same"):
+        sample_abc(plateau(1e9), method=method)
