@@ -39,6 +39,7 @@ def check_emulator(
             {"observed": observed, "least": np.nanmin(seen, 0), "greatest": np.nanmax(seen, 0)},
             index=list(likelihood.simulation.names),
         )
+        table["noiseless"] = _noiseless(statistics)
         succeeded = ~np.isnan(statistics[:, 0])
         scores = np.full(statistics.shape, np.nan)
         arguments, statistics = arguments[succeeded], statistics[succeeded]
@@ -57,6 +58,15 @@ def check_emulator(
         table["spread"] = pd.DataFrame(scores**2, columns=table.index).mean() ** 0.5
         tables[likelihood.name] = table
     return pd.concat(tables, names=["likelihood", "statistic"])
+
+
+def _noiseless(statistics: np.ndarray) -> np.ndarray:
+    """Mark statistics that twins always share, yet that change from one pair to the next."""
+    first, second = statistics[::2], statistics[1::2]
+    whole = ~np.isnan(first[:, 0] + second[:, 0])
+    first, second = first[whole], second[whole]
+    changes = (first[1:] != first[:-1]).sum(axis=0)
+    return (first == second).all(axis=0) & (changes > max(0.9 * len(first), 5))
 
 
 def coverage(density: LearnedDensity, arguments: np.ndarray, statistics: np.ndarray) -> float:
@@ -78,7 +88,7 @@ def coverage(density: LearnedDensity, arguments: np.ndarray, statistics: np.ndar
 def predictive_p_value(
     density: LearnedDensity, arguments: np.ndarray, statistics: np.ndarray, observed: np.ndarray
 ) -> float:
-    """Return the share of fresh simulations that the emulator finds as odd as the data, or odder."""
+    """Return the share of fresh simulations that the emulator finds odder than the data."""
     fresh, data = (
         density.log_density(arguments, density.statistics.at_zero(rows))
         for rows in (statistics, observed[None])
@@ -109,6 +119,13 @@ def warn_of_faults(check: pd.DataFrame) -> None:
             warn(
                 f"The emulator of {name!r} could not be checked: only {first['n_fresh']} fresh "
                 "simulations from the posterior succeeded. Raise n_simulations."
+            )
+        elif table["noiseless"].any():
+            warn(
+                f"The statistics {table.index[table['noiseless']].tolist()[:10]} of {name!r} "
+                "follow from the parameters without noise, so they have no density and the "
+                "posterior's width is arbitrary. Add observation noise to the simulator, or use "
+                "pmm.sample_abc."
             )
         elif faults := _faults(table):
             warn(f"The emulator of {name!r} is poor near the posterior: {faults}. {REMEDY}")

@@ -169,9 +169,9 @@ class StatisticCoding:
 
 def informative_columns(statistics: np.ndarray) -> np.ndarray:
     """List the statistics that are not constant, linear in earlier ones or monotone in one."""
-    ranks = rankdata(statistics, axis=0)
-    correlation = np.abs(np.corrcoef(np.vstack([ranks, 0 * ranks[0] + len(ranks) / 2]).T))
-    copies = (np.triu(np.atleast_2d(correlation), 1) > 1 - 1e-12).any(axis=0)
+    ranks = rankdata(statistics, axis=0) - (len(statistics) + 1) / 2
+    ranks /= np.maximum(np.linalg.norm(ranks, axis=0), 0.1)
+    copies = (np.triu(np.abs(ranks.T @ ranks), 1) > 1 - 1e-13).any(axis=0)
     return np.flatnonzero(~(copies | redundant_columns(statistics[None])))
 
 

@@ -7,7 +7,6 @@ import numpy as np
 import pandas as pd
 import pymc as pm
 import xarray as xr
-from threadpoolctl import threadpool_limits
 
 from pymc_moments.common import RandomSeed, check_count, progress_bar, warn
 from pymc_moments.emulation import storage
@@ -65,8 +64,8 @@ class Emulator:
         progressbar: bool = True,
     ) -> "Emulator":
         """Simulate in rounds that follow the posterior. The arguments are those of `emulate`."""
-        sources, rng = _read(model, executor, store), np.random.default_rng(random_seed)
-        return _fit(sources, n_simulations, None, 0, rng, progressbar)[0]
+        sources = _read(model, executor, store)
+        return _fit(sources, n_simulations, None, 0, random_seed, progressbar)[0]
 
     @classmethod
     def load(cls, path: str | PathLike[str], model: pm.Model | None = None) -> "Emulator":
@@ -95,17 +94,12 @@ class Emulator:
         old = self._current()
         sources = _read(old.sources.problem.model, executor, store)
         earlier = self._simulations, Posterior(sources, old.densities, old.cover)
-        # The seed of the first fit must not bring back the same noise.
-        seed = np.random.default_rng(random_seed).integers(2**63)
-        rng = np.random.default_rng([seed, self.n_simulations])
-        return _fit(sources, n_simulations, earlier, 0, rng, progressbar)[0]
+        return _fit(sources, n_simulations, earlier, 0, random_seed, progressbar)[0]
 
     def sample(self, draws: int = 1000, *, random_seed: RandomSeed = None) -> xr.DataTree:
         """Draw from the emulated posterior, without simulating. See `sample_emulated`."""
         draws = check_count("draws", draws)
-        with threadpool_limits(1, "blas"):
-            drawn = self._current().draw(draws, np.random.default_rng(random_seed))
-        return self._result(drawn, draws)
+        return self._result(self._current().draw(draws, np.random.default_rng(random_seed)), draws)
 
     def initvals(self, chains: int = 4, *, random_seed: RandomSeed = None) -> list[dict[str, Any]]:
         """Return a posterior draw for each chain of ``pm.sample`` to start from."""
@@ -209,8 +203,8 @@ def sample_emulated(
     4
     """
     draws = check_count("draws", draws)
-    sources, rng = _read(model, executor, store), np.random.default_rng(random_seed)
-    emulator, drawn = _fit(sources, n_simulations, None, draws, rng, progressbar)
+    sources = _read(model, executor, store)
+    emulator, drawn = _fit(sources, n_simulations, None, draws, random_seed, progressbar)
     return emulator._result(drawn, draws)
 
 
@@ -233,8 +227,8 @@ def emulate(
     ----------
     n_simulations : int
         A hard cap, which covers the check and is shared equally among the likelihoods.
-    executor : optional
-        Where simulations run. By default, in this process.
+    executor : "processes", int, Executor or dask.distributed.Client, optional
+        Where simulations run, as for `sample_abc`. By default, in this process.
     store : path, optional
         Where simulations are kept, so that the same call with the same seed can resume.
     model : pm.Model, optional
@@ -259,14 +253,14 @@ def emulate(
     >>> smooth.potentials
     [y]
     """
-    sources, rng = _read(model, executor, store), np.random.default_rng(random_seed)
-    return _fit(sources, n_simulations, None, 0, rng, progressbar)[0].to_model()
+    sources = _read(model, executor, store)
+    return _fit(sources, n_simulations, None, 0, random_seed, progressbar)[0].to_model()
 
 
 def _read(model: pm.Model | None, executor: Any = None, store: Any = None) -> Sources:
     model = pm.modelcontext(model)
     graph.require_simulator_likelihoods(model)
-    return Sources(Problem(model, executor=executor))
+    return Sources(Problem(model, executor=executor, store=store))
 
 
 def _fit(
@@ -274,27 +268,49 @@ def _fit(
     n_simulations: int,
     earlier: tuple[Simulations, Posterior] | None,
     draws: int,
-    rng: np.random.Generator,
+    random_seed: RandomSeed,
     progressbar: bool,
 ) -> tuple[Emulator, Tempered]:
     """Spend a budget on rounds and a check. Return the emulator, and the draws that checked it."""
     problem = sources.problem
     n_points, n_pairs = _split_budget(sources, n_simulations)
-    # The matrices are too small for threads, whose number would also change the rounding.
-    with threadpool_limits(1, "blas"), progress_bar(progressbar) as bar:
+    with problem.running(random_seed) as rng, progress_bar(progressbar) as bar:
+        if earlier is not None:  # the seed of the first fit must not bring back the same noise
+            rng = np.random.default_rng([rng.integers(2**63), len(earlier[0].points)])
         task = bar.add_task("Emulating", total=n_points + 2 * n_pairs, status="")
 
         def report(done: int, status: str) -> None:
             bar.update(task, completed=done, status=status)
 
-        trained, posterior = run_rounds(sources, n_points, earlier, rng, report)
-        report(n_points, "checking")
-        drawn = posterior.draw(draws, rng)
-        fresh = Simulations.run(problem, np.repeat(drawn.points[-n_pairs:], 2, axis=0), rng)
+        latest = None
+        try:
+            for latest in run_rounds(sources, n_points, earlier, rng, report):
+                trained, posterior = latest
+            report(n_points, "checking")
+            drawn = posterior.draw(draws, rng)
+            fresh = Simulations.run(problem, np.repeat(drawn.points[-n_pairs:], 2, axis=0), rng)
+        except KeyboardInterrupt:
+            if latest is None:
+                raise
+            return _unchecked(*latest, draws, rng)
         check = check_emulator(posterior, trained, fresh, rng)
         report(n_points + 2 * n_pairs, f"{problem.n_simulations:,} simulations")
     warn_of_faults(check)
     return Emulator(trained.then(fresh), posterior, check), drawn
+
+
+def _unchecked(
+    trained: Simulations, posterior: Posterior, draws: int, rng: np.random.Generator
+) -> tuple[Emulator, Tempered]:
+    """Return the fit that Ctrl-C has left, and say so."""
+    problem = posterior.sources.problem
+    warn(
+        f"The run was interrupted. The emulator is the rough, unchecked fit to its first "
+        f"{len(trained.points):,} points, and Emulator.extend adds more. {problem.how_to_resume}"
+    )
+    no_fresh = Simulations.run(problem, trained.points[:0], rng)
+    check = check_emulator(posterior, trained, no_fresh, rng)
+    return Emulator(trained, posterior, check), posterior.draw(draws, rng)
 
 
 def _split_budget(sources: Sources, n_simulations: int) -> tuple[int, int]:

@@ -4,11 +4,12 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
+import pytensor.tensor as pt
 from scipy.special import ndtri, softmax
 
 from pymc_moments.emulation.coding import ArgumentCoding, StatisticCoding
-from pymc_moments.numerics.conditional_mixture import NUMPY, Mixture, Values, log_sum_exp
-from pymc_moments.numerics.network import Network, train
+from pymc_moments.numerics.conditional_mixture import Mixture, Values, log_sum_exp
+from pymc_moments.numerics.network import Network, run_together, train
 
 HIDDEN = (64, 64, 64)
 COMPONENT_COUNTS = (1, 2, 4, 8, 16)
@@ -18,6 +19,8 @@ MAX_OUTPUTS = 1400
 # Each network is judged on a different one of this many parts of the simulations.
 FOLDS = 8
 ENSEMBLE_SIZE = 4
+# Sharp features need the first, and smooth functions of many parameters gain by the second.
+WEIGHT_DECAYS = (0.1, 1.0)
 # What another size must gain on held-out simulations, in nats each.
 SIZE_GAIN = 0.01
 # Simulations outside the focus together count for at most this share of those inside it.
@@ -35,21 +38,27 @@ class Member(NamedTuple):
 class LearnedDensity:
     """The mean of several mixture density networks, which is itself a Gaussian mixture.
 
-    The first member has the size that did best on held-out simulations.
+    The first member has the size that did best on held-out simulations. In a final fit, all do.
     """
 
     arguments: ArgumentCoding
     statistics: StatisticCoding
     members: tuple[Member, ...]
 
-    def log_density(self, arguments: Any, coded: Values, xp: Any = NUMPY) -> Any:
+    def log_density(self, arguments: np.ndarray, coded: Values) -> np.ndarray:
         """Return a log-likelihood for each row of arguments, given ``statistics.at_zero(...)``."""
-        inputs = self.arguments(arguments, xp)
-        residuals = self.statistics.residuals(coded, inputs)
-        # Single precision halves the cost of sampling, but gradient methods need double.
-        inputs = inputs.astype("float32" if xp is NUMPY else "float64")
-        each = [m.log_density(network(inputs, xp), residuals, xp) for m, network in self.members]
-        return log_sum_exp(xp.stack(each, axis=-1), xp) - np.log(len(each))
+        inputs = self.arguments(arguments)
+        residuals, inputs = self.statistics.residuals(coded, inputs), inputs.astype(np.float32)
+        each = [m.log_density(network(inputs), residuals) for m, network in self.members]
+        return log_sum_exp(np.stack(each, axis=-1)) - np.log(len(each))
+
+    def log_density_graph(self, arguments: Any, coded: Values) -> Any:
+        """Do the same in PyTensor for one row. All members take one pass, which compiles faster."""
+        (mixture,) = {member.mixture for member in self.members}
+        inputs = self.arguments(arguments, pt)
+        outputs = run_together([member.network for member in self.members], inputs, pt)[:, 0]
+        each = mixture.log_density(outputs, self.statistics.residuals(coded, inputs), pt)
+        return log_sum_exp(each, pt) - np.log(len(self.members))
 
     def normal_scores(
         self, arguments: np.ndarray, statistics: np.ndarray, rng: np.random.Generator
@@ -100,7 +109,7 @@ def learn_density(
     # Dealing the rows out in this order gives every fold its share of the focus and the failures.
     folds = np.argsort(np.lexsort((rng.random(len(focus)), succeeded, focus))) % FOLDS
 
-    def fit(mixture: Mixture, fold: int) -> tuple[float, Member]:
+    def fit(mixture: Mixture, fold: int, decay: float = WEIGHT_DECAYS[0]) -> tuple[float, Member]:
         outputs = mixture.initial_outputs(np.average(~succeeded, weights=weights), rng)
         network, loss = train(
             Network.initial((inputs.shape[1], *HIDDEN, mixture.n_outputs), rng, outputs),
@@ -110,6 +119,7 @@ def learn_density(
             rng,
             weights=weights,
             paces=mixture.paces,
+            weight_decay=decay,
             max_steps=_max_steps(mixture, len(inputs), thorough),
         )
         return loss, Member(mixture, network)
@@ -125,12 +135,14 @@ def learn_density(
             if tried[rival][0] + step * SIZE_GAIN > tried[best][0]:
                 break
             best = rival
-    lowest, winner = tried.pop(best)
-    # A rival that is nearly as good makes different errors, which the mean then reduces.
-    margin = 3 * SIZE_GAIN if thorough else np.inf
-    members = [winner, *(member for loss, member in tried.values() if loss < lowest + margin)]
-    if thorough:
-        members += [fit(winner.mixture, fold)[1] for fold in range(1, ENSEMBLE_SIZE)]
+    loss, winner = tried.pop(best)
+    if not thorough:
+        rivals = (member for _, member in tried.values())
+        return LearnedDensity(argument_coding, coding, (winner, *rivals))
+    smoother_loss, smoother = fit(winner.mixture, 0, WEIGHT_DECAYS[1])
+    decay = WEIGHT_DECAYS[smoother_loss < loss]
+    members = [smoother if smoother_loss < loss else winner]
+    members += [fit(winner.mixture, fold, decay)[1] for fold in range(1, ENSEMBLE_SIZE)]
     return LearnedDensity(argument_coding, coding, tuple(members))
 
 

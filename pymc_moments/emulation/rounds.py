@@ -1,23 +1,25 @@
 """Rounds of simulation that follow the emulated posterior."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from pymc_moments.emulation.coding import informative_columns
 from pymc_moments.emulation.learning import LearnedDensity, learn_density
 from pymc_moments.emulation.sources import Sources
 from pymc_moments.model.problem import Problem
+from pymc_moments.model.recording import Origin
 from pymc_moments.numerics.mixture import StudentMixture, blend
 from pymc_moments.numerics.proposals import defended
 from pymc_moments.numerics.tempering import LogDensity, Tempered, temper
-from pymc_moments.population.groups import whole_group
+from pymc_moments.population.groups import Group, whole_group
 from pymc_moments.simulation.streams import new_key
 
 # Rounds draw from prior × likelihood to this power. The wider spread pins down slopes, covers
 # the emulator's own error, and keeps minor modes supplied with simulations.
-ROUND_POWER = 0.5
+ROUND_POWER = 0.4
 MAX_ROUNDS = 7
 ROUND_PARTICLES = 1500
 FINAL_PARTICLES = 4000
@@ -41,9 +43,15 @@ class Simulations:
     rounds: np.ndarray
 
     @classmethod
-    def run(cls, problem: Problem, points: np.ndarray, rng: np.random.Generator) -> "Simulations":
-        """Simulate every likelihood once at each point."""
-        found = [problem.statistics(lik, points, new_key(rng))[:, 0] for lik in problem.likelihoods]
+    def run(
+        cls, problem: Problem, points: np.ndarray, rng: np.random.Generator, prior: bool = False
+    ) -> "Simulations":
+        """Simulate every likelihood once at each point. `prior` says that they follow the prior."""
+        origin = Origin(len(points), np.zeros(len(points))) if prior else None
+        found = [
+            problem.statistics(likelihood, points, new_key(rng), 1, origin)[:, 0]
+            for likelihood in problem.likelihoods
+        ]
         return cls(points, found, np.zeros(len(points), int))
 
     def then(self, later: "Simulations") -> "Simulations":
@@ -96,7 +104,8 @@ class Posterior:
 
     def draw(self, size: int, rng: np.random.Generator) -> Tempered:
         """Return at least `size` nearly independent draws."""
-        return temper(self.log_density(), self.cover, max(size, FINAL_PARTICLES), rng, (8, 100))
+        with _one_thread():
+            return temper(self.log_density(), self.cover, max(size, FINAL_PARTICLES), rng, (8, 100))
 
 
 def run_rounds(
@@ -105,8 +114,8 @@ def run_rounds(
     earlier: tuple[Simulations, Posterior] | None,
     rng: np.random.Generator,
     report: Callable[[int, str], None],
-) -> tuple[Simulations, Posterior]:
-    """Simulate at `n_points` more points, and return all simulations with the final fit."""
+) -> Iterator[tuple[Simulations, Posterior]]:
+    """Simulate at `n_points` more points. After each round, yield all simulations and the fit."""
     problem = sources.problem
     prior = whole_group(problem, rng)
     needed = sources.fewest_successes
@@ -115,17 +124,9 @@ def run_rounds(
     simulations, posterior = earlier or (None, None)
     for index, size in enumerate(sizes):
         report(sum(sizes[:index]), f"round {index + 1} of {n_rounds}")
-        count = max(size, ROUND_PARTICLES)
-        if posterior is not None:
-            drawn = temper(posterior.log_density(ROUND_POWER), posterior.cover, count, rng, (3, 8))
-            points, cover = drawn.points, _remembering(posterior.cover, drawn.fit, prior.broad)
-        elif prior.proper:
-            drawn = temper(problem.log_density, prior.broad, count, rng, (3, 8))
-            points, cover = drawn.points, defended(drawn.fit, prior.broad)
-        else:
-            points, cover = prior.broad.draw(20 * count, rng), prior.broad
-            points = points[problem.log_density(points) > -np.inf][:count]
-        fresh = Simulations.run(problem, points[:size], rng)
+        with _one_thread():
+            points, cover = _propose(prior, posterior, max(size, ROUND_PARTICLES), rng)
+        fresh = Simulations.run(problem, points[:size], rng, posterior is None and prior.proper)
         simulations = fresh if simulations is None else simulations.then(fresh)
         is_last = index == n_rounds - 1
         if posterior is None and not _can_learn(problem, simulations, needed, is_last):
@@ -133,18 +134,30 @@ def run_rounds(
             continue
         if is_last:
             report(n_points, "final fit")
-        densities = _learn(sources, simulations, posterior, points, needed, is_last, rng)
+        with _one_thread():
+            densities = _learn(sources, simulations, posterior, points, needed, is_last, rng)
         posterior = Posterior(sources, densities, cover)
-    assert simulations is not None
-    assert posterior is not None
-    return simulations, posterior
+        yield simulations, posterior
 
 
-def _remembering(
-    cover: StudentMixture, latest: StudentMixture, broad: StudentMixture
-) -> StudentMixture:
-    """Keep a fading trace of earlier rounds, so that one poor fit cannot lose a mode for good."""
-    return blend([defended(latest, broad), cover], [0.7, 0.3])
+def _one_thread() -> threadpool_limits:
+    """Keep BLAS from threading matrices this small, which is slow and changes the rounding."""
+    return threadpool_limits(1, "blas")
+
+
+def _propose(
+    prior: Group, posterior: Posterior | None, count: int, rng: np.random.Generator
+) -> tuple[np.ndarray, StudentMixture]:
+    """Return points to simulate at, and a cover for the next posterior."""
+    if posterior is not None:
+        drawn = temper(posterior.log_density(ROUND_POWER), posterior.cover, count, rng, (3, 8))
+        # A fading trace of earlier rounds keeps one poor fit from losing a mode for good.
+        return drawn.points, blend([defended(drawn.fit, prior.broad), posterior.cover], [0.7, 0.3])
+    if prior.proper:
+        drawn = temper(prior.log_prior, prior.broad, count, rng, (3, 8))
+        return drawn.points, defended(drawn.fit, prior.broad)
+    points = prior.broad.draw(20 * count, rng)
+    return points[prior.log_prior(points) > -np.inf][:count], prior.broad
 
 
 def _can_learn(

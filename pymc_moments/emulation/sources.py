@@ -98,7 +98,7 @@ def emulated_model(sources: Sources, densities: Sequence[LearnedDensity]) -> pm.
         renamed = {rv: new.named_vars[rv.name] for rv in old.free_RVs}
         vector = graph_replace(vector, renamed | frozen, strict=False)
         coded = density.statistics.at_zero(likelihood.simulation.observed[None])
-        value = density.log_density(vector.reshape((1, size)), coded, pt)[0]
+        value = density.log_density_graph(vector.reshape((1, size)), coded)
         for var, constant in frozen.items():
             if var.name in new.named_vars:
                 value = _unless_changed(value, new.named_vars[var.name], constant.data)

@@ -137,8 +137,10 @@ class Mixture:
 
 def log_sum_exp(values: Any, xp: Any = NUMPY) -> Any:
     """Return log Σ exp over the last axis of finite values."""
-    top = values.max(axis=-1, keepdims=True)
-    return top[..., 0] + xp.log(xp.exp(values - top).sum(axis=-1))
+    if xp is not NUMPY:
+        return xp.logsumexp(values, axis=-1)
+    top = values.max(axis=-1, keepdims=True)  # several times faster than SciPy's
+    return top[..., 0] + np.log(np.exp(values - top).sum(axis=-1))
 
 
 def log_normal_mass(low: Any, high: Any, xp: Any = NUMPY) -> Any:

@@ -14,8 +14,8 @@ type Loss = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
 
 BATCH_SIZE = 256
 LEARNING_RATE = 6e-3
-WEIGHT_DECAY = 0.1
-# Held-out loss is measured after each stretch of steps, at the mean of the stretch's weights.
+# Held-out loss is measured after each stretch, at the mean of its weights. A stretch is a pass
+# through the rows, or this many steps if that is more.
 STRETCH = 60
 # Stretches without progress before the learning rate is cut, and cuts before training ends.
 PATIENCE = 3
@@ -75,6 +75,15 @@ class Network:
         return _forward(layers, inputs, xp)[0]
 
 
+def run_together(networks: Sequence[Network], inputs: Any, xp: Any = np) -> Any:
+    """Run networks of one shape in a single short graph, and return (networks, rows, outputs)."""
+    layers = [
+        (np.array([m for m, _ in same], float), np.array([b[None] for _, b in same], float))
+        for same in zip(*(network.layers for network in networks), strict=True)
+    ]
+    return _forward(layers, inputs, xp)[0]
+
+
 def _forward(layers: Sequence[tuple[Any, Any]], values: Any, xp: Any) -> tuple[Any, list[Any]]:
     """Return the outputs, and each hidden layer's values and sigmoid gates."""
     hidden = []
@@ -123,6 +132,7 @@ def train(
     *,
     weights: np.ndarray | None = None,
     paces: np.ndarray | None = None,
+    weight_decay: float = 0.1,
     max_steps: int = 6000,
 ) -> tuple[Network, float]:
     """Train by AdamW until held-out rows stop improving. Return the best network and their loss.
@@ -141,6 +151,7 @@ def train(
     paces : ndarray, optional
         For each output, how fast its dependence on the inputs is learned. A slow one stays
         nearly constant unless the data insist.
+    weight_decay : float
     max_steps : int
     """
     inputs = inputs.astype(np.float32)
@@ -154,14 +165,15 @@ def train(
     rates, decays = (Network(start.sizes, np.ones_like(start.parameters)) for _ in range(2))
     rates.layers[-1][0][:] = 1 if paces is None else paces
     for matrix, biases in decays.layers:
-        matrix[:], biases[:] = WEIGHT_DECAY, 0
+        matrix[:], biases[:] = weight_decay, 0
     moments = np.zeros((2, len(start.parameters)), np.float32)
     batches = _batches(np.where(held_out, 0, weights), rng)
     best, lowest = start, judge(start)
     rate, stalled, cuts = LEARNING_RATE, 0, 0
-    for done in range(0, max_steps, STRETCH):
+    stretch = max(STRETCH, len(inputs) // BATCH_SIZE)
+    for done in range(0, max_steps, stretch):
         total = np.zeros_like(start.parameters)
-        for step in range(done + 1, done + STRETCH + 1):
+        for step in range(done + 1, done + stretch + 1):
             gradient = loss_gradient(network, inputs, loss, next(batches))
             # The rate rises gently, and falls in time for the last step.
             now = min(rate, LEARNING_RATE * min(step / 30, 2.0 - 2 * done / max_steps))
@@ -175,7 +187,7 @@ def train(
                 step,
             )
             total += network.parameters
-        mean = Network(start.sizes, total / STRETCH)
+        mean = Network(start.sizes, total / stretch)
         value = judge(mean)
         stalled = 0 if value < lowest - 1e-3 else stalled + 1
         if value < lowest:
