@@ -59,7 +59,7 @@ def test_importing_the_package_does_not_load_jax(fresh_process):
 @pytest.mark.parametrize("name", generative.__all__)
 def test_a_call_without_the_extra_says_what_to_install(monkeypatch, missing, name):
     monkeypatch.setitem(sys.modules, missing, None)
-    function = dict(inspect.getmembers(pmm))[name]
+    function = getattr(generative, name)  # Through pmm, the stand-in would stay cached.
     with pytest.raises(ImportError, match=rf'{name} needs JAX.*pip install "\.\[jax\]"'):
         function([1, 2, 3])
 
