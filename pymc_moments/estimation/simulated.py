@@ -199,7 +199,7 @@ def _replicated(
 def _resampled(source: Source, length: int, rng: np.random.Generator) -> np.ndarray:
     """Return the statistics of circular block resamples of the data's rows."""
     data, observed = source.data, source.simulation.observed
-    size = len(data) if np.iterable(data) else 0
+    size = len(data) if isinstance(data, np.ndarray | pd.Series | pd.DataFrame) and data.ndim else 0
     if size < 5 * length or source.simulation.functions.summary is None:
         raise ValueError(
             f"Resampling {source.name!r} needs a summary and at least five blocks of {length} "

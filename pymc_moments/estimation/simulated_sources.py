@@ -93,7 +93,8 @@ class BareSimulator:
             )
         array = as_array(observed)
         names = [str(name) for name in layout.shapes]
-        functions = UserFunctions.checked(simulator, summary, names, catch, np.shape(array))
+        data_shape = () if array is None else array.shape
+        functions = UserFunctions.checked(simulator, summary, names, catch, data_shape)
         if isinstance(observed, pd.Series | pd.DataFrame) and not is_batched(summary):
             example = functions.simulate_one(
                 list(layout.split(layout.start).values()), Streams(0, 0, 1)
@@ -200,7 +201,7 @@ class SimulatedModel:
                 "observed values with model.debug(), or narrow the priors."
             )
         lower, upper = chart.lower.copy(), chart.upper.copy()
-        for index in np.flatnonzero(np.isinf(lower)):
+        for index in np.flatnonzero(np.isinf(lower)).tolist():
             lower[index], upper[index] = (
                 self._wall(points, index, side, discrete[index]) for side in (-1, 1)
             )
