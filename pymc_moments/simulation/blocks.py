@@ -1,10 +1,14 @@
 """Pieces of a request for simulations, in a form that can run in any process."""
 
+import importlib
+import io
 import os
 import time
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import cache
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -22,6 +26,16 @@ _loaded: dict[str, tuple[UserFunctions, Layout]] = {}
 def without_copies(param: np.ndarray) -> np.ndarray:
     """Reduce a parameter that is broadcast over the rows to its one row."""
     return param[:1] if param.strides[0] == 0 else param
+
+
+@cache
+def _keep_memory_between_blocks() -> None:
+    """Stop glibc from handing a simulator's arrays back to the system after every block.
+
+    Freeing one large array raises the size at which it does so. Without this, page faults can
+    double the time of a fast batched simulator.
+    """
+    np.empty(2**21)
 
 
 class Result(NamedTuple):
@@ -68,6 +82,7 @@ class Block:
 
     def run(self, functions: UserFunctions, layout: Layout) -> Result:
         """Simulate and summarise."""
+        _keep_memory_between_blocks()
         began = time.perf_counter()
         streams = Streams(self.key, self.start, self.count, self.seeds_numpy)
         statistics = functions.run(self.arguments(), streams, layout)
@@ -125,20 +140,34 @@ class Job:
                 _loaded.pop(token, None)
         return contents
 
-    def __getstate__(self) -> dict[str, Any]:
+    def pack(self) -> None:
+        """Pickle the functions, unless that is done."""
         if self.payload is None and self.contents is not None:
             self.payload = _pickled(self.contents)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.pack()
         return self.__dict__ | {"contents": None}
 
 
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        # cloudpickle fails on packages that put a subclass in their module's place, like msprime.
+        if isinstance(value, ModuleType) and type(value) is not ModuleType:
+            return importlib.import_module, (value.__name__,)
+        return super().reducer_override(value)
+
+
 def _pickled(contents: tuple[UserFunctions, Layout]) -> bytes:
+    file = io.BytesIO()
     try:
-        return cloudpickle.dumps(contents)
+        _Pickler(file).dump(contents)
     except Exception as error:
         raise TypeError(
             f"The simulator or summary cannot be sent to another process: {error}. Open files, "
             "locks and connections inside the simulator, or use a ThreadPoolExecutor."
         ) from error
+    return file.getvalue()
 
 
 type Deliver = Callable[[list[Result]], None]

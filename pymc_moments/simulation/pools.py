@@ -10,6 +10,7 @@ from concurrent.futures import BrokenExecutor, Executor, Future
 from typing import Any
 
 from pymc_moments.common import check_count
+from pymc_moments.simulation.blocks import Block, Job
 
 # Assumed of an executor that does not tell. Too many only makes tasks smaller than they need be.
 UNKNOWN_WORKERS = 64
@@ -38,9 +39,9 @@ class Pool:
         counts = (getattr(self._executor, name, None) for name in ("_max_workers", "num_workers"))
         return next((n for n in counts if isinstance(n, int) and n > 0), UNKNOWN_WORKERS)
 
-    def submit(self, function: Any, *args: Any) -> Future:
+    def submit(self, job: Job, task: list[Block]) -> Future:
         """Start a task."""
-        return self._executor.submit(function, *args)
+        return self._executor.submit(Job.run, job, task)
 
     def cancel(self, future: Future) -> None:
         """Drop a task that has not started."""
@@ -69,6 +70,11 @@ class DaskPool(Pool):
             self._counted_at = time.monotonic()
         return self._count
 
+    def submit(self, job: Job, task: list[Block]) -> Future:
+        """Start a task."""
+        job.pack()  # Dask would bury the message of a failure
+        return super().submit(job, task)
+
     def is_death(self, error: BaseException) -> bool:
         """Tell whether the scheduler has given up on a task that kills its workers."""
         return isinstance(error, sys.modules["distributed"].KilledWorker)
@@ -96,14 +102,14 @@ class LocalPool(Pool):
         """Return the number of processes."""
         return self._n_workers
 
-    def submit(self, function: Any, *args: Any) -> Future:
+    def submit(self, job: Job, task: list[Block]) -> Future:
         """Start a task, on new workers if there are none or one has died."""
         import loky
 
         with self._lock:
             if self._executor is not None:
                 try:
-                    return self._executor.submit(function, *args)
+                    return self._executor.submit(Job.run, job, task)
                 except BrokenExecutor:
                     self.release()
             self._executor = loky.ProcessPoolExecutor(
@@ -113,7 +119,7 @@ class LocalPool(Pool):
                 initargs=(os.getpid(),),
                 env=self._environment,
             )
-            return self._executor.submit(function, *args)
+            return self._executor.submit(Job.run, job, task)
 
     def cancel(self, future: Future) -> None:
         """Leave the task to `release`, since loky cannot kill its workers after a cancellation."""

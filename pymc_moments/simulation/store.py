@@ -55,7 +55,7 @@ class Store:
         rng = np.random.default_rng(random_seed)
         state = json.dumps(rng.bit_generator.state, default=np.ndarray.tolist).encode()
         seed = None if random_seed is None else hashlib.sha256(state).hexdigest()[:32]
-        if self._is_new():
+        if self._is_new() or self._cleared_of_a_false_start():
             entropy = os.urandom(16).hex() if seed is None else None
             header = {"format": FORMAT, "version": VERSION, "seed": seed, "entropy": entropy}
             self._write_json(HEADER, header | {"model": model})
@@ -158,6 +158,15 @@ class Store:
         if self.path.is_dir():
             return all(file.name.endswith(UNFINISHED) for file in self.path.iterdir())
         return not self.path.exists()
+
+    def _cleared_of_a_false_start(self) -> bool:
+        """Empty a store that never got a result, as after a slip in the simulator's first line."""
+        self.header()
+        if any(self.path.glob("*-results*.npz")):
+            return False
+        for file in [*self.path.glob("*-request.npz"), self.path / FINGERPRINT]:
+            file.unlink(missing_ok=True)
+        return True
 
     def _check_functions(self, functions: Mapping[str, Any]) -> None:
         digests = fingerprint(functions)

@@ -66,7 +66,7 @@ class Workers:
 
         def submit(task: list[Block], in_full: bool) -> None:
             in_full = in_full or len(job.payload or b"") <= HEAVY_PAYLOAD
-            future = pool.submit(Job.run, job if in_full else job.without_payload(), task)
+            future = pool.submit(job if in_full else job.without_payload(), task)
             running[future] = task
             future.add_done_callback(finished.put)
 

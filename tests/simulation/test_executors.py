@@ -9,11 +9,15 @@ import time
 from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
+import msprime
+import numba
 import numpy as np
 import pytest
 from distributed import Client, LocalCluster
 
 import pymc_moments as pmm
+from examples import coalescent
+from pymc_moments import summaries
 from pymc_moments.simulation.functions import UserFunctions
 from pymc_moments.simulation.simulation import Simulation
 from tests import toys
@@ -95,6 +99,44 @@ def test_statistics_ignore_the_executor_and_its_size(kind, repeats):
     for executor in (ThreadPoolExecutor(1), ThreadPoolExecutor(7), forked(2), Immediate()):
         with executor:
             np.testing.assert_array_equal(run(SIMULATORS[kind], executor, repeats), serial)
+
+
+@pytest.mark.slow
+def test_compiled_simulators_and_ready_made_summaries_ignore_the_executor():
+    simulator = numba.njit(lambda rng, mu: rng.normal(mu, 1.0, 25))
+    summary = (
+        summaries.moments(4)
+        + summaries.autocorrelations(2)
+        + summaries.autoregression(2)
+        + summaries.spectral_bands(2)
+        + summaries.mmd_features(toys.DATA)
+        + summaries.ordered_differences(toys.DATA)
+        + summaries.energy_distance(toys.DATA)
+    )
+    serial = run(simulator, summary=summary)
+    for executor in (ThreadPoolExecutor(5), forked(2)):
+        with executor:
+            np.testing.assert_array_equal(run(simulator, executor, summary=summary), serial)
+
+
+def test_a_notebook_function_that_calls_msprime_travels():
+    def simulate(rng, mu):
+        return (
+            msprime.sim_ancestry(2, random_seed=rng.integers(1, 2**32)).first().total_branch_length
+        )
+
+    with forked(1) as pool:
+        np.testing.assert_array_equal(run(simulate, pool), run(simulate))
+
+
+@pytest.mark.slow
+def test_the_coalescent_example_finds_the_truth_and_resumes(tmp_path):
+    idata = coalescent.main(tmp_path, 2500)
+    for name, value in coalescent.TRUTH.items():
+        lower, upper = np.quantile(idata.posterior[name], [0.005, 0.995])
+        assert lower < value < upper
+    assert (idata.posterior["growth"] > 1).mean() > 0.95
+    assert coalescent.main(tmp_path, 2500).posterior["growth"].equals(idata.posterior["growth"])
 
 
 def test_global_generator_gives_the_same_statistics_in_processes():
@@ -314,6 +356,14 @@ def test_an_error_reaches_the_user_through_a_chain_process():
         broken.append(True)
         with pytest.raises(Exception, match=r"Simulating at mu=.* raised ValueError"):
             toys.sample(model, 10, step=step, cores=2, mp_ctx="fork")
+
+
+def test_simulated_moments_on_an_executor():
+    options = {"model": toy(), "n_starts": 1, "random_seed": 1, "progressbar": False}
+    with forked(2) as pool:
+        found, serial = pmm.smm(executor=pool, **options), pmm.smm(**options)
+    assert found.params.equals(serial.params)
+    assert found.std_errors.equals(serial.std_errors)
 
 
 def test_comparing_models_on_an_executor():
