@@ -102,17 +102,21 @@ class IndependenceMove:
         log_prior = group.broad.log_density(points) if group.conditional else log_exact
         return log_prior - self.proposal.log_density(points)
 
-    def _propose(self, size: int) -> tuple[Candidates, np.ndarray, np.ndarray]:
-        """Return new proposals, the rows of those that did not miss, and those rows' log ratios."""
+    def _simulated(self, size: int) -> Candidates:
         walker = self.walker
         points = self.proposal.draw(size, walker.rng)
         log_exact = walker.log_exact(points)
-        candidates = walker.simulate(points, log_exact, log_exact > -np.inf)
+        return walker.simulate(points, log_exact, log_exact > -np.inf)
+
+    def _propose(self, size: int) -> tuple[Candidates, np.ndarray, np.ndarray]:
+        """Return new proposals, the rows of those that did not miss, and those rows' log ratios."""
+        candidates = self._simulated(size)
         useful = candidates.log_likelihood > -np.inf
-        if walker.group.conditional:  # the support may have grown by the time their turn comes
+        if self.walker.group.conditional:  # the support may have grown by the time their turn comes
             useful |= np.isnan(candidates.log_likelihood)
         turns = np.flatnonzero(useful)
-        return candidates, turns, self._log_ratio(points[turns], log_exact[turns])
+        log_ratio = self._log_ratio(candidates.points[turns], candidates.log_exact[turns])
+        return candidates, turns, log_ratio
 
     def _queue(self, candidates: Candidates, turns: np.ndarray, size: int) -> None:
         self._waiting, self._turns, self._size = candidates[turns], turns.tolist(), size
@@ -174,6 +178,38 @@ class IndependenceMove:
             )
             for array, new in pairs:
                 array[late] = new[late]
+
+
+class AnnealingMove(IndependenceMove):
+    """The move at one of several falling widths, whose proposals are all simulated together.
+
+    Attributes
+    ----------
+    stock : Candidates or None
+        Proposals that no width has used yet, for the next move to take over.
+    """
+
+    def __init__(
+        self,
+        walker: Walker,
+        proposal: StudentMixture,
+        bulk: StudentMixture,
+        cost: float,
+        stock: Candidates | None,
+        widths_left: int,
+    ) -> None:
+        super().__init__(walker, proposal, bulk, cost)
+        self.stock = stock
+        self._sure_need = min(ceil(cost) * (widths_left - 1), self._batch)
+
+    def _simulated(self, size: int) -> Candidates:
+        if self.stock is None or len(self.stock.points) < size:
+            self.stock = super()._simulated(size + self._sure_need)
+        taken, self.stock = self.stock[:size], self.stock[size:]
+        # What missed at a wider width misses now too.
+        alive = np.flatnonzero(taken.log_likelihood > -np.inf)
+        taken.log_likelihood[alive] = self.walker.log_likelihood(taken[alive])
+        return taken
 
 
 class ImportanceMove(IndependenceMove):

@@ -9,9 +9,9 @@ from pymc_moments.model.likelihoods import ABCLikelihood
 from pymc_moments.numerics.mixture import StudentMixture, blend
 from pymc_moments.numerics.proposals import defended, fit_bulk
 from pymc_moments.population.pilot import Pilot
-from pymc_moments.steps.independence import ImportanceMove, IndependenceMove
+from pymc_moments.steps.independence import AnnealingMove, ImportanceMove, IndependenceMove
 from pymc_moments.steps.local import RandomWalkMove
-from pymc_moments.steps.walker import Record, Walker
+from pymc_moments.steps.walker import Candidates, Record, Walker
 
 # The share of tuning that anneals, and the shares of the rest after which the moves are adapted.
 ANNEALING = 0.2
@@ -20,6 +20,9 @@ WINDOW_ENDS = (0.2, 0.45, 1.0)
 # autocorrelation near 0.2.
 JUMPS_PER_DRAW = 3.5
 UPDATES_TO_FIND_A_HIT = 50
+# Where an independent draw takes fewer simulations than this, local moves would run a few at a
+# time and leave workers idle. They are then tried only if the independent ones fall short.
+CHEAP_DRAW = 16
 
 
 class GroupSampler:
@@ -58,7 +61,11 @@ class GroupSampler:
         self._most = max(50 * self._effort, 20 * self.group.size + 60)
         self._propose_from(pilot.ladder)
         self._local = RandomWalkMove(self.walker, pilot.bulk, min(ceil(self._effort), 4096))
-        self.n_independent, self.n_local = 1, ceil(self._effort / 3)
+        simulations = self._effort * sum(likelihood.n_sim for likelihood in self.group.likelihoods)
+        cheap = simulations < CHEAP_DRAW and not self.group.conditional
+        self.n_independent, self.n_local = 1, 0 if cheap else ceil(self._effort / 3)
+        self._local_was_tried = False
+        self._stock: Candidates | None = None
         self._far, self._near = Record(), Record()
         self._visited: list[np.ndarray] = []
 
@@ -115,18 +122,24 @@ class GroupSampler:
         walker, previous, was_alive = self.walker, self.walker.widths, self.walker.alive
         if self._count + 1 < self._n_annealing:
             walker.set_widths(self._path[self._count])
-            self._propose_from(self.pilot.ladder)
+            left = self._n_annealing - 1 - self._count
+            self._independent = move = AnnealingMove(
+                walker, self.pilot.ladder, self._bulk, self._effort, self._stock, left
+            )
             self._move(1)
+            self._stock = move.stock
             if was_alive and not walker.alive:
                 walker.set_widths(previous)
             return
         walker.set_widths(self._final)
+        self._stock = None
         self._propose_from(defended(self._bulk, self.group.broad))
         for _ in range(UPDATES_TO_FIND_A_HIT):
             self._move(1)
             if walker.alive:
                 self._far, self._near = Record(), Record()
                 return
+            self.n_local = ceil(self._effort / 3)
         raise RuntimeError(
             f"A chain found no simulation with a positive likelihood in {self._far.proposals:,} "
             f"proposals at the end of annealing. To go on, {self.pilot.advice}."
@@ -137,6 +150,7 @@ class GroupSampler:
         visited, far, near = np.array(self._visited), self._far, self._near
         self._far, self._near = Record(), Record()
         self._local.adapt(near)
+        self._local_was_tried |= near.proposals > 0
         cost = self._independent.cost
         if not last:
             self._refit(visited)
@@ -151,6 +165,8 @@ class GroupSampler:
             self.n_independent, most = 1, max(self.n_local / 4, 1)
         else:
             promising = near_rate > far_rate / 2 or far.accepted < 5
+            # At the pilot's efficiency, independent proposals would jump four times this far.
+            promising |= not self._local_was_tried and far_rate * self._effort < 0.5
             self.n_local = ceil(self._effort) if promising and not last else 0
             acceptance = min(1.0, (far.accepted + 1) * cost / max(far.proposals, 1))
             # Other variables can reject what has passed, which only more iterations make up for.

@@ -92,9 +92,13 @@ class Walker:
     def set_widths(self, widths: list[float]) -> None:
         """Change epsilon, and let the current state's estimate follow from its distances."""
         self.widths = widths
-        triples = zip(self.group.likelihoods, self.state.scores, widths, strict=True)
+        self.state.log_likelihood = self.log_likelihood(self.state)
+
+    def log_likelihood(self, candidates: Candidates) -> np.ndarray:
+        """Return the estimates that simulated candidates have at the present widths."""
+        triples = zip(self.group.likelihoods, candidates.scores, self.widths, strict=True)
         values = (lik.log_value(score, width) for lik, score, width in triples)
-        self.state.log_likelihood = sum(values, np.zeros(1))
+        return sum(values, np.zeros(len(candidates.points)))
 
     def log_exact(self, points: np.ndarray) -> np.ndarray:
         """Return the exact terms, at the current values of all other variables."""
