@@ -22,6 +22,9 @@ from pymc_moments.simulation.simulation import Simulation
 
 # Beyond this, the simulations that a whitening needs no longer fit in memory.
 MOST_WHITENED = 300
+# A smaller penalty saves under half of the simulations, and means that correlations change so much
+# that its cost is underrated.
+LEAST_PENALTY = 0.3
 
 
 @dataclass(frozen=True)
@@ -250,7 +253,7 @@ class ShrinkageEstimator(SyntheticEstimator):
         return True
 
     def audit(self, statistics: np.ndarray) -> None:
-        """Give up shrinking if it has lent the posterior tails that the data rule out.
+        """Give up shrinking if it saves little, or lends the posterior false tails.
 
         `statistics` holds simulations at draws that are picked for their share of the variance.
         """
@@ -261,15 +264,14 @@ class ShrinkageEstimator(SyntheticEstimator):
             for estimate in (synthetic.gaussian, self.density)
         )
         noise = len(observed) / (2 * min(map(len, samples), default=1)) ** 0.5
-        share = share_lifted(plain, shrunk, noise)
-        if share <= TOLERATED_LOSS and self._whitening is not None:
-            return
+        distorts = share_lifted(plain, shrunk, noise) > TOLERATED_LOSS or self._whitening is None
         fewest, chosen = len(observed) + 1, self.settings.n_sim
-        if is_auto(self.settings.penalty) and (is_auto(chosen) or chosen >= fewest + 9):
+        free = is_auto(self.settings.penalty) and (is_auto(chosen) or chosen >= fewest + 9)
+        if free and (distorts or self.penalty < LEAST_PENALTY):
             self.penalty, self.fewest = 0.0, fewest
             self.least_automatic = max(self._floor, fewest + 9)
             self.n_sim = max(self.n_sim, self.least_automatic) if is_auto(chosen) else self.n_sim
-        else:
+        elif distorts:
             warn(
                 f"With penalty={self.penalty:.2g}, shrinkage distorts the posterior: the "
                 f"correlations of {self.name!r} rule out parameter values that it lets in. Leave "
