@@ -11,6 +11,7 @@ from pymc.distributions import simulator as pymc_simulator
 from pymc.model.fgraph import ModelObservedRV, fgraph_from_model, model_from_fgraph
 from pytensor.graph import FunctionGraph, Variable, vectorize_graph
 
+from pymc_moments.internals import log_kernel_of
 from pymc_moments.model.definition import Definition, as_array
 from pymc_moments.model.distributions import build_variable, parameter_names
 from pymc_moments.model.graph import UNCOMPILED, evaluate, mark_parents
@@ -99,8 +100,8 @@ def _definition(rv: Variable, data: np.ndarray) -> Definition:
     shape = evaluate([statistics], {variable: data})[0].shape
     (epsilon,) = evaluate([op.epsilon])
     summary = None if statistics is variable else _vectorised([variable], statistics)
-    if op._distance in (pymc_simulator.gaussian, pymc_simulator.laplace):
-        kernel = op._distance.__name__
+    if log_kernel_of(op) in (pymc_simulator.gaussian, pymc_simulator.laplace):
+        kernel = log_kernel_of(op).__name__
         distance = "euclidean" if kernel == "gaussian" else "manhattan"
         if epsilon.size == 1:
             settings = ABCSettings(kernel, float(epsilon.item()), distance, None, 1)

@@ -222,9 +222,11 @@ def _add(
 
     rv = build_variable(definition, shape, tensors)
     rv = model.register_rv(rv, name, observed=value, dims=dims)
-    rv.str_repr = functools.partial(str_for_dist, rv, named_vars=set(model.named_vars.values()))
+    rv.str_repr = functools.partial(
+        str_for_dist, rv, named_vars=set(model.root.named_vars.values())
+    )
     rv._repr_latex_ = functools.partial(rv.str_repr, formatting="latex")
-    mark_parents(model)
+    mark_parents(model.root)
     return rv
 
 

@@ -4,22 +4,20 @@ The simulator never enters the logp graph. There, PyMC's samplers would simulate
 afresh at every step, and return a wrong posterior with clean diagnostics.
 """
 
-import warnings
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import numpy as np
 import pytensor.tensor as pt
-from pymc.distributions.distribution import SymbolicRandomVariable, _support_point
-from pymc.logprob.abstract import _logprob
+from pymc.distributions.distribution import SymbolicRandomVariable
 from pytensor.gradient import grad_undefined
 from pytensor.graph import Apply, FunctionGraph, Op, Variable, ancestors, node_rewriter
 from pytensor.graph.traversal import explicit_graph_inputs
-from pytensor.link.numba.dispatch.basic import generate_fallback_impl, numba_funcify
 from pytensor.scalar import Add
 from pytensor.tensor.rewriting.basic import register_canonicalize
 
+from pymc_moments.internals import PrintedAs, register_logp, register_support_point, run_in_python
 from pymc_moments.model.definition import Definition
 
 
@@ -51,12 +49,7 @@ class PythonOp(Op):
         return False
 
 
-@numba_funcify.register(PythonOp)
-def _call_python(op: PythonOp, node: Apply, **kwargs: Any) -> Callable[..., Any]:
-    # This route has no disk cache, which would run an old version of an edited simulator.
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Numba will use object mode")
-        return generate_fallback_impl(op, node, **kwargs)
+run_in_python(PythonOp)
 
 
 class Summarise(PythonOp):
@@ -146,7 +139,7 @@ def drop_constant_placeholder(fgraph: FunctionGraph, node: Apply) -> list[Variab
     return None
 
 
-class SimulatorLikelihoodRV(SymbolicRandomVariable):
+class SimulatorLikelihoodRV(PrintedAs, SymbolicRandomVariable):
     """The random variable behind `ABC` and `SyntheticLikelihood`. Inputs: rng, shape, params."""
 
     @classmethod
@@ -161,7 +154,7 @@ class SimulatorLikelihoodRV(SymbolicRandomVariable):
             inputs=[inner_rng, *inner],
             outputs=[next_rng, draw],
             ndim_supp=draw.ndim,
-            name=cls._print_name[0],
+            name=cls.label,
         )
         return op(*inputs)
 
@@ -188,22 +181,22 @@ class SimulatorLikelihoodRV(SymbolicRandomVariable):
 class ABCRV(SimulatorLikelihoodRV):
     """The variable that `ABC` makes."""
 
-    _print_name = ("ABC", r"\operatorname{ABC}")
+    label = "ABC"
 
 
 class SyntheticLikelihoodRV(SimulatorLikelihoodRV):
     """The variable that `SyntheticLikelihood` makes."""
 
-    _print_name = ("SyntheticLikelihood", r"\operatorname{SyntheticLikelihood}")
+    label = "SyntheticLikelihood"
 
 
-@_logprob.register(SimulatorLikelihoodRV)
+@register_logp(SimulatorLikelihoodRV)
 def _placeholder_logp(
     op: SimulatorLikelihoodRV, values: Sequence[Variable], *inputs: Variable, **kwargs: Any
 ) -> Variable:
     return Placeholder(op.definition)(*values, *inputs[2:])
 
 
-@_support_point.register(SimulatorLikelihoodRV)
+@register_support_point(SimulatorLikelihoodRV)
 def _no_support_point(op: SimulatorLikelihoodRV, *args: Variable) -> Variable:
     raise NotImplementedError("A simulator likelihood must be observed. Give it observed=data.")

@@ -9,6 +9,7 @@ import numpy as np
 import pymc as pm
 import pytensor
 import pytensor.tensor as pt
+from pymc.logprob.transforms import CircularTransform
 from pymc.logprob.utils import local_check_parameter_to_ninf_switch
 from pytensor.compile import SharedVariable
 from pytensor.graph import Constant, Variable, ancestors, graph_replace, vectorize_graph
@@ -281,7 +282,11 @@ class Problem:
         inside = pt.constant(True)
         for var in self.space.variables:
             rv = model.values_to_rvs[var]
-            if transform := model.rvs_to_transforms[rv]:
+            transform = model.rvs_to_transforms[rv]
+            if isinstance(transform, CircularTransform):
+                # Its line holds endless copies of the circle, and one is enough.
+                inside &= pt.all(pt.abs(var) <= np.pi)
+            elif transform:
                 # Far out, a bounded value rounds onto its bound, where simulators break.
                 # Adding a variable zero stops PyTensor from cancelling the round trip.
                 value = rv + pytensor.shared(np.zeros((), rv.dtype))

@@ -173,7 +173,8 @@ class Population:
         ridge: bool,
         rng: np.random.Generator,
     ) -> tuple[np.ndarray, np.ndarray]:
-        continuous = ~self.problem.space.discrete & (np.ptp(points, axis=0) > 0)
+        space = self.problem.space
+        continuous = ~space.discrete & ~space.circular & (np.ptp(points, axis=0) > 0)
         if not continuous.any() or effective_size(log_weights) < 10:
             return points, log_weights
         weights = normalise(log_weights)

@@ -13,8 +13,7 @@ from multiprocessing import AuthenticationError
 from multiprocessing.connection import Client, Connection, Listener
 from typing import Any
 
-from pymc.sampling.parallel import ExceptionWithTraceback
-
+from pymc_moments.internals import with_traceback
 from pymc_moments.simulation.blocks import Block, Deliver, Job
 from pymc_moments.simulation.workers import Workers
 
@@ -78,7 +77,7 @@ class SharedWorkers(Workers):
                             self._jobs[job] if isinstance(job, str) else job, blocks, line.send
                         )
                     except BaseException as error:
-                        line.send(ExceptionWithTraceback(error, error.__traceback__))
+                        line.send(with_traceback(error))
                     else:
                         line.send(None)
             finally:

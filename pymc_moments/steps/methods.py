@@ -1,16 +1,14 @@
 """The step methods that ``pm.sample`` runs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 import pymc as pm
-from pymc.step_methods.compound import BlockedStep, StepMethodState
 from pymc.util import get_value_vars_from_user_vars
 from pytensor.graph import Variable
-from rich.progress import TextColumn
-from rich.table import Column
 
+from pymc_moments.internals import StepWithProgress
 from pymc_moments.model import graph
 from pymc_moments.model.likelihoods import ABCLikelihood
 from pymc_moments.model.ops import HOLDERS
@@ -21,7 +19,7 @@ from pymc_moments.simulation.relay import SharedWorkers
 from pymc_moments.steps.chain import Chain, declare_statistics
 
 
-class SimulatorMetropolis(BlockedStep):
+class SimulatorMetropolis(StepWithProgress):
     """The pseudo-marginal core of both step methods, and what plain ``pm.sample()`` assigns.
 
     It takes the arguments of `ABCMetropolis`, and serves simulator likelihoods of either kind.
@@ -29,7 +27,6 @@ class SimulatorMetropolis(BlockedStep):
 
     name = "simulator_metropolis"
     default_tune_steps = 200
-    _state_class = StepMethodState
     _kind: ClassVar[type | None] = None
     _other_step: ClassVar[str] = ""
 
@@ -125,9 +122,8 @@ class SimulatorMetropolis(BlockedStep):
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_chain": None}
 
-    @property
-    def _progress_fields(self) -> dict[str, tuple[str, str]]:
-        """The header and format of each statistic that the progress bar shows."""
+    def progress_fields(self) -> dict[str, tuple[str, str]]:
+        """Show epsilon, the acceptance rate and the simulations so far."""
         fields = {
             "simulator_acceptance": ("Acceptance", ".2g"),
             "total_simulations": ("Simulations", ","),
@@ -136,24 +132,6 @@ class SimulatorMetropolis(BlockedStep):
             (name for name in self.stats_dtypes_shapes if name.startswith("abc_epsilon")), None
         )
         return ({epsilon: ("Epsilon", ".3g")} if epsilon else {}) | fields
-
-    def _progressbar_config(
-        self, n_chains: int = 1
-    ) -> tuple[list[TextColumn], dict[str, list[float]]]:
-        fields = self._progress_fields.values()
-        columns = [
-            TextColumn(f"{{task.fields[{header}]:{form}}}", table_column=Column(header, ratio=1))
-            for header, form in fields
-        ]
-        return columns, {header: [0] * n_chains for header, _ in fields}
-
-    def _make_progressbar_update_functions(
-        self,
-    ) -> tuple[Callable[[dict[str, Any]], dict[str, Any]]]:
-        fields = self._progress_fields
-        return (
-            lambda statistics: {header: statistics[name] for name, (header, _) in fields.items()},
-        )
 
 
 class ABCMetropolis(SimulatorMetropolis):

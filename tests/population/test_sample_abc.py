@@ -352,3 +352,15 @@ def test_epsilon_leaves_a_plateau_of_ties(fit, options):
 def test_plateau_that_cannot_be_left_is_reported(method):
     with pytest.warns(pmm.MomentsWarning, match="one and the same"):
         sample_abc(plateau(1e9), method=method)
+
+
+@pytest.mark.parametrize("fit", [sample_abc, toys.sample])
+def test_angle_in_a_nested_model(fit):
+    with pm.Model() as model:
+        angle = pm.VonMises("angle", 0, 1)
+        with pm.Model("site"):
+            options = {"kernel": "gaussian", "epsilon": 0.4}
+            pmm.ABC("y", noisy(0.3), pm.math.cos(angle), observed=-1.0, **options)
+    grid = np.linspace(-np.pi, np.pi, 2000)
+    density = np.exp(np.cos(grid) - 2 * (np.cos(grid) + 1) ** 2)
+    assert_moments(fit(model).posterior["angle"], *toys.grid_moments(grid, density))
