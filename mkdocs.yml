@@ -1,16 +1,12 @@
 site_name: pymc_moments
 theme:
-  name: material
-  font: false
-  features: [navigation.sections, content.code.copy]
+  name: readthedocs
 exclude_docs: "*.py"
 validation:
   omitted_files: warn
   unrecognized_links: warn
   anchors: warn
-markdown_extensions:
-  - pymdownx.superfences
-  - pymdownx.highlight
+markdown_extensions: [pymdownx.superfences]
 plugins:
   - search
   - mkdocstrings:

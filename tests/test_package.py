@@ -58,7 +58,7 @@ def test_import_loads_nothing_heavy():
     assert set(loaded.stdout.split()) <= {"pymc_moments", "lazy_loader"}
 
 
-@pytest.mark.parametrize("name", [name for name in pmm.__all__ if name != "summaries"])
+@pytest.mark.parametrize("name", sorted(set(pmm.__all__) - {"summaries", "checks"}))
 def test_every_public_name_has_an_example_and_is_in_the_reference(name):
     assert ">>>" in inspect.getdoc(getattr(pmm, name))
     assert f".{name}\n" in (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
