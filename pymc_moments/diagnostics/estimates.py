@@ -41,7 +41,7 @@ def moments(fit: Estimate) -> Check:
         )
     table, names = fit.moments, list(map(str, fit.moment_names))
     size = np.nan_to_num(np.abs(table["z"].to_numpy()))
-    limit = -special.ndtri(FALSE_ALARM / 4 / max(np.count_nonzero(size), 1))
+    limit = -special.ndtri(FALSE_ALARM / 4 / max(int(np.count_nonzero(size)), 1))
     # Away from a minimum, gaps say nothing about the model.
     flagged, problems = (size > limit) & fit.converged, list(fit.notes)
     if flagged.any() or fit.j_test.pvalue < FALSE_ALARM / 2:

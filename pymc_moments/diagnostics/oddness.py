@@ -10,7 +10,7 @@ from scipy import special, stats
 
 from pymc_moments.numerics.distances import decorrelation
 
-TAIL = 0.02
+LONE_LOG_ODDS = 20.0
 
 
 class Oddness(NamedTuple):
@@ -42,18 +42,24 @@ def normal_scores(columns: np.ndarray) -> np.ndarray:
     n = len(columns)
     scores = special.ndtri((stats.rankdata(columns, axis=0) - 0.5) / n)
     for sign in (1, -1):
-        middle, edge = np.quantile(sign * columns, [0.5, 1 - TAIL], axis=0)
-        excess = np.maximum(sign * columns - edge, 0)
-        unit = np.where(edge > middle, edge - middle, excess.max(axis=0))
-        # Logs of the excess are about exponential even in heavy tails.
-        logs = np.log1p(excess / np.where(unit > 0, unit, 1))
-        beyond, total = excess > 0, logs.sum(axis=0)
-        log_tail = np.log(TAIL) - TAIL * n * logs / np.where(total > 0, total, 1)
-        # Among ties, the share beyond the edge can be far below TAIL, and ranks then serve better.
-        by_size = beyond & (beyond.sum(axis=0) >= TAIL * n / 2)
-        scores[by_size] = -sign * special.ndtri_exp(log_tail[by_size])
-        scores[beyond & (beyond.sum(axis=0) == 1)] = sign * -special.ndtri_exp(-TAIL * n)
+        levels = np.quantile(sign * columns, [0.5, 0.9, 0.98], axis=0)
+        for index in np.flatnonzero((sign * columns > levels[-1]).any(axis=0)):
+            beyond = sign * columns[:, index] > levels[-1, index]
+            log_tail = _log_pareto_tail(sign * columns[beyond, index], *levels[:, index])
+            scores[beyond, index] = -sign * special.ndtri_exp(np.log(beyond.mean()) + log_tail)
     return scores
+
+
+def _log_pareto_tail(values: np.ndarray, half: float, tenth: float, fiftieth: float) -> np.ndarray:
+    """Return the log chance of exceeding each value, given that the top fiftieth is reached."""
+    if len(values) == 1:  # all other rows tie, and this one alone differs
+        return np.array([-LONE_LOG_ODDS])
+    excess, step = values - fiftieth, fiftieth - tenth
+    # Each level has a fifth of the last one's tail, so the steps between them grow by 5 ** shape.
+    if step > tenth - half > 0:
+        growth = step / (tenth - half)
+        excess = np.log1p(excess * (1 - 1 / growth) / step)
+    return -excess / excess.mean()
 
 
 def oddness(observed: np.ndarray, simulated: np.ndarray, rate: float) -> Oddness:

@@ -28,7 +28,7 @@ def misfit(data: xr.Dataset) -> Any:
     """Draw the predictive distributions of a few statistics, or the scores of many."""
     if data.sizes["statistic"] <= MOST_HISTOGRAMS:
         return _histograms(data)
-    size = np.maximum(abs(data["z"]), abs(data["z_given_rest"])).max("source")
+    size = np.maximum(abs(data["z"].values), abs(data["z_given_rest"].values)).max(axis=0)
     data = data.isel(statistic=largest(size, MOST_ROWS))
     shown = [(source, "") for source in data["source"].values] + [("posterior", "_given_rest")]
     collection, axes = panels(len(shown), 3.2, height_for(data.sizes["statistic"]), sharey=True)
@@ -43,6 +43,8 @@ def misfit(data: xr.Dataset) -> Any:
 
 def _histograms(data: xr.Dataset) -> Any:
     collection, axes = panels(data.sizes["statistic"], max(3, 6 / data.sizes["statistic"]), 2.8)
+    flagged = data["flagged"].sel(source="posterior")
+    flagged = flagged if flagged.any() else data["flagged"].any("source")
     for index, axis in enumerate(axes):
         part = data.isel(statistic=index)
         observed, fitted = float(part["observed"]), part["simulated"].sel(source="posterior")
@@ -57,7 +59,7 @@ def _histograms(data: xr.Dataset) -> Any:
             counts, _ = np.histogram(values[np.isfinite(values)], edges)
             axis.stairs(counts, edges, fill=True, label=f"{source} predictive", **style)
         axis.axvline(observed, color="black", label="observed")
-        axis.set_title(plain(part["statistic"].item()), color=_title_colour(part["flagged"].any()))
+        axis.set_title(plain(part["statistic"].item()), color=_title_colour(flagged[index]))
         axis.set_yticks([])
         axis.locator_params(axis="x", nbins=4)
     legend(axes[0])
@@ -116,8 +118,7 @@ def annealing(data: xr.Dataset) -> Any:
             if n_tuning:
                 label = None if chain else "end of tuning"
                 axis.plot(x[n_tuning], path[n_tuning], "o", color="black", label=label, zorder=3)
-        positive = paths[np.isfinite(paths) & (paths > 0)]
-        if len(positive) and paths.min() > 0:
+        if 0 < 10 * paths.min() < paths[np.isfinite(paths)].max(initial=0):
             axis.set_yscale("log")
         axis.locator_params(axis="x", nbins=5)
         axis.set(title=plain(name), xlabel="simulations", ylabel="epsilon")
@@ -205,15 +206,19 @@ def _arviz(plot: str, groups: dict[str, dict[str, np.ndarray]], **options: Any) 
 
     count = len(next(iter(groups.values())))
     size = (max(3.2 * min(count, 4), 6), 3.0 * -(-count // 4))
+    if plot == "plot_pair":
+        size = (2.4 * count + 1, 2.0 * count + 1)
+    else:
+        options["col_wrap"] = 4
     figure = {"figsize": size, "figsize_units": "inches", "layout": "constrained"}
     draw = getattr(arviz_plots, plot)
-    return draw(
-        from_dict(groups), backend="matplotlib", figure_kwargs=figure, col_wrap=4, **options
-    )
+    return draw(from_dict(groups), backend="matplotlib", figure_kwargs=figure, **options)
 
 
 def identification(data: xr.Dataset) -> Any:
-    """Draw priors and posteriors, by ``az.plot_prior_posterior``."""
+    """Draw a ridge by ``az.plot_pair``, or else the widths by ``az.plot_prior_posterior``."""
+    if len(ridge := np.flatnonzero(data["on_ridge"])):
+        return _arviz("plot_pair", {"posterior": _variables(data["posterior"], ridge[:4])})
     chosen = largest(data["sd_ratio"] + data["flagged"], MOST_PANELS)
     groups = {name: _variables(data[name], chosen) for name in ("prior", "posterior")}
     return _arviz("plot_prior_posterior", groups, kind="ecdf")

@@ -14,15 +14,19 @@ from pymc_moments.diagnostics.fit import Fit
 from pymc_moments.diagnostics.oddness import oddness
 from pymc_moments.numerics.distances import decorrelation
 from pymc_moments.numerics.moment_steps import list_names
+from pymc_moments.numerics.regression import fit_linear
 from pymc_moments.population.results import labelled
+from pymc_moments.selection.drawing import largest
+from pymc_moments.selection.information import smooth_functions
 
 # With fewer, no p-value could be small enough to fail the test.
 FEWEST_SIMULATIONS = 800
 MOST_STATISTICS = 2000
 # A posterior that keeps this share of the prior's standard deviation has learned next to nothing.
 UNINFORMED = 0.85
-# A ridge keeps this share along one combination, which is this many times that of another.
-RIDGE, RIDGE_LENGTH = 0.5, 5.0
+# A ridge keeps this share along its length, and is this many times as long as it is thick.
+RIDGE, RIDGE_LENGTH = 0.5, 4.0
+MOST_ON_RIDGE = 24
 
 
 def misfit(
@@ -145,8 +149,8 @@ def identification(
     Returns
     -------
     Check
-        Its data hold each parameter's ``sd_ratio``, posterior over prior, and its ``loading`` in
-        the combination with the largest ratio, ``widest_ratio``.
+        Its data hold each parameter's ``sd_ratio``, posterior over prior, and whether it is
+        ``on_ridge``, straight or curved.
 
     Examples
     --------
@@ -169,11 +173,9 @@ def identification(
     prior, posterior = prior.to_numpy()[:, varies], read.draws.to_numpy()[:, varies]
     before, after = (_prior_scores(prior, draws) for draws in (prior, posterior))
     ratios = after.std(axis=0) / before.std(axis=0)
+    ridge = _ridge(before, after, ratios)
     # A posterior that has moved has learned something, however wide it is.
-    uninformed = (ratios > UNINFORMED) & (np.abs(after.mean(axis=0)) < 1)
-    widths, loadings = _widest_combination(before, after, ratios <= UNINFORMED)
-    involved = np.abs(loadings) > 0.3
-    is_ridge = involved.sum() > 1 and widths[-1] > max(RIDGE, RIDGE_LENGTH * widths[0])
+    uninformed = (ratios > UNINFORMED) & (np.abs(after.mean(axis=0)) < 1) & ~ridge
 
     problems = []
     if uninformed.any():
@@ -182,18 +184,17 @@ def identification(
             "prior: the statistics say little there, or fit several separate values. Add "
             "statistics that respond (see pmm.select_statistics), or fix the value."
         )
-    if is_ridge:
+    if ridge.any():
         problems.append(
-            f"The parameters {list_names(list(names), involved)} offset each other, and only the "
+            f"The parameters {list_names(list(names), ridge)} offset each other, and only the "
             "prior limits how far. Add a statistic that tells them apart, fix one of them, or "
             "report only the combination that is known."
         )
     data = xr.Dataset(
         {
             "sd_ratio": ("parameter", ratios),
-            "loading": ("parameter", loadings),
-            "flagged": ("parameter", uninformed | (involved & is_ridge)),
-            "widest_ratio": widths[-1],
+            "on_ridge": ("parameter", ridge),
+            "flagged": ("parameter", uninformed | ridge),
             "prior": (("prior_draw", "parameter"), prior),
             "posterior": (("draw", "parameter"), posterior),
         },
@@ -212,16 +213,28 @@ def _prior_scores(prior: np.ndarray, draws: np.ndarray) -> np.ndarray:
     return np.column_stack(scores)
 
 
-def _widest_combination(
-    before: np.ndarray, after: np.ndarray, among: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Return the sd ratios along the principal axes, rising, and the direction of the last."""
-    loadings = np.zeros(len(among))
-    if not among.any():
-        return np.array([np.nan]), loadings
-    prior, posterior = (np.atleast_2d(np.cov(x[:, among].T)) for x in (before, after))
-    rotation = decorrelation(prior)
-    variances, axes = np.linalg.eigh(rotation.T @ posterior @ rotation)
-    direction = prior @ rotation @ axes[:, -1]
-    loadings[among] = direction / direction[np.abs(direction).argmax()]
-    return np.sqrt(np.maximum(variances, 0)), loadings
+def _ridge(before: np.ndarray, after: np.ndarray, ratios: np.ndarray) -> np.ndarray:
+    """Mark parameters that pin each other down, yet together range over much of the prior."""
+    members = np.zeros(len(ratios), bool)
+    among = largest(ratios, MOST_ON_RIDGE)
+    among = among[ratios[among] > 0]
+    if len(among) > 1:
+        # What the prior itself ties together, as in a simplex, is no fault of the data.
+        free = _share_left(before[:, among]) > 2 / RIDGE_LENGTH
+        members[among] = free & (_share_left(after[:, among]) < 1 / RIDGE_LENGTH)
+    if members.sum() < 2:
+        return np.zeros_like(members)
+    rotated = after[:, members] @ decorrelation(np.cov(before[:, members].T))
+    return members & (np.linalg.eigvalsh(np.atleast_2d(np.cov(rotated.T)))[-1] > RIDGE**2)
+
+
+def _share_left(draws: np.ndarray) -> np.ndarray:
+    """Return the share of each column's sd that smooth functions of the others leave."""
+    draws = np.unique(draws[:: max(1, len(draws) // 1000)], axis=0)
+    bases, weights = [smooth_functions(x) for x in draws.T], np.full(len(draws), 1 / len(draws))
+    left = [
+        fit_linear(np.hstack(bases[:i] + bases[i + 1 :]), draws[:, [i]], weights).residuals.std()
+        for i in range(len(bases))
+    ]
+    sd = draws.std(axis=0)
+    return np.divide(left, sd, out=np.ones(len(sd)), where=sd > 0)

@@ -36,7 +36,7 @@ class Selection:
     information : DataFrame
         What each statistic (rows) says about each parameter when used alone.
     ranking : DataFrame
-        ``role`` is ``"kept"``, ``"redundant"`` (informative, but the kept ones say the same) or
+        ``role`` is ``"kept"``, ``"redundant"`` (informative, but adding little to those) or
         ``"useless"``. ``bits_lost`` is the cost of dropping a kept statistic, and ``resembles``
         names the kept one that is closest to a redundant one.
 

@@ -95,7 +95,7 @@ class Information:
         return -np.log(np.maximum(1 - squares[..., 0], FLOOR)) / 2, p_values
 
     def order(self) -> tuple[list[int], np.ndarray]:
-        """Add statistics greedily, bar exact copies. Return them, and the information after each."""
+        """Add statistics greedily, bar exact copies. Return them, and the running information."""
         gram, cross, left = self._gram.copy(), self._cross.copy(), np.eye(self._cross.shape[1])
         copies, chosen, totals = _Copies(self._statistics), [], [0.0]
         while len(candidates := np.flatnonzero(~copies.found)):
