@@ -74,10 +74,28 @@ def parents_of(model: pm.Model, likelihoods: Sequence[Variable]) -> list[Variabl
     return value_variables_in(model, model.replace_rvs_by_values(params)) if params else []
 
 
+def claimed_by(model: pm.Model, likelihoods: Sequence[Variable]) -> list[Variable]:
+    """Return the value variables that our step takes by default.
+
+    They are the simulators' parents, and any single integer that governs an integer among those.
+    In k ~ Binomial(N, p) each pins the other, so separate steps could hardly move them.
+    """
+    claimed = set(parents_of(model, likelihoods))
+    for rv in reversed(model.free_RVs):
+        if model.rvs_to_values[rv] in claimed and not rv.dtype.startswith("float"):
+            above = set(ancestors(rv.owner.inputs, blockers=model.basic_RVs))
+            claimed |= {
+                model.rvs_to_values[other]
+                for other in above.intersection(model.free_RVs)
+                if other.ndim == 0 and not other.dtype.startswith("float")
+            }
+    return [var for var in model.value_vars if var in claimed]
+
+
 def mark_parents(model: pm.Model) -> None:
     """Mark the variables that ``pm.sample`` must hand to our step method, and no others."""
     ours = [rv for rv in model.observed_RVs if isinstance(rv.owner.op, SimulatorLikelihoodRV)]
-    parents = set(parents_of(model, ours))
+    parents = set(claimed_by(model, ours))
     for rv in model.free_RVs:
         rv.tag.feeds_simulator = model.rvs_to_values[rv] in parents
 

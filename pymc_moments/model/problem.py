@@ -279,7 +279,7 @@ class Problem:
         sums = [term.sum() for term in self._terms.values()]
         sums = rewrite_graph(sums, include=(), custom_rewrite=to_switch)
         terms = dict(zip(self._terms, sums, strict=True))
-        inside = pt.constant(True)
+        inside = pt.constant(np.True_, dtype="bool")
         for var in self.space.variables:
             rv = model.values_to_rvs[var]
             transform = model.rvs_to_transforms[rv]

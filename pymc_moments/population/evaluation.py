@@ -77,7 +77,7 @@ def _settled(model: pm.Model, variables: list[Any]) -> list[Likelihood]:
     likelihoods = [graph.bind(model, variable) for variable in variables]
     if all(likelihood.settled for likelihood in likelihoods):
         return likelihoods
-    problem = Problem(model, graph.parents_of(model, variables))
+    problem = Problem(model, graph.claimed_by(model, variables))
     run_pilots(problem, seed=0, budget=None)
     piloted = {likelihood.name: likelihood for likelihood in problem.likelihoods}
     return [piloted.get(likelihood.name, likelihood) for likelihood in likelihoods]

@@ -41,7 +41,7 @@ class PriorCover:
         count = max(PRIOR_DRAWS, 40 * size)
         try:
             rows = problem.prior.draw(count, rng)
-            rows = rows[np.isfinite(rows).all(axis=1)]
+            rows = rows[(np.abs(rows) < 1e100).all(axis=1)]  # larger squares would overflow
         except NotImplementedError:
             rows = np.empty((0, size))
         if len(rows) >= 10 * size + 50:
@@ -167,7 +167,7 @@ class Group:
             return blend(
                 [usual.widened(10.0**power) for power in range(-1, 4)], [3, 3, 2, 1, 1]
             ), points
-        broad = _with_tails(fit_bulk(points, np.zeros(len(points)), rng))
+        broad = _with_tails(_fit_every_scale(points, rng))
         if self.conditional:
             return broad, points
         # Potentials and ordinary likelihoods can shrink the prior greatly, and cost no simulation.
@@ -182,6 +182,20 @@ class Group:
         if inside == 0:
             return adapted, points
         return adapted, rng.permutation(draws[resample(log_weights, 2 * ANCHORS, rng)])
+
+
+def _fit_every_scale(points: np.ndarray, rng: np.random.Generator) -> StudentMixture:
+    """Fit the points, and also their core wherever that is far smaller, as under a vague scale."""
+    fits = [fit_bulk(points, np.zeros(len(points)), rng)]
+    gaps = np.abs(points - np.median(points, axis=0))
+    widest = (gaps.max(axis=0) / np.maximum(np.quantile(gaps, 0.01, axis=0), 1e-200)).argmax()
+    inner, reach = points[np.argsort(gaps[:, widest])], np.sort(gaps[:, widest])
+    count, covered = len(points), reach[-1]
+    while (count := count * 2 // 3) >= 5 * points.shape[1] + 10:
+        if 0 < reach[count] < covered / 1000:
+            fits.append(fit_bulk(inner[:count], np.zeros(count), rng))
+            covered = reach[count]
+    return blend(fits, [1.0] * len(fits))
 
 
 def _with_tails(bulk: StudentMixture) -> StudentMixture:

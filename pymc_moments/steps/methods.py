@@ -45,7 +45,7 @@ class SimulatorMetropolis(StepWithProgress):
     ) -> None:
         self.model = pm.modelcontext(model)
         if vars is None:
-            self.vars = graph.parents_of(
+            self.vars = graph.claimed_by(
                 self.model, graph.require_simulator_likelihoods(self.model)
             )
         else:

@@ -209,8 +209,9 @@ def test_support_that_depends_on_another_steps_variable():
         wide = pm.Bernoulli("wide", 0.5)
         count = pm.DiscreteUniform("count", 0, 2 + 6 * wide)
         pmm.ABC("y", pmm.batched(lambda rng, n: rng.binomial(n, 0.5)), count, observed=2, epsilon=0)
+        step = pmm.ABCMetropolis([count])
     narrow, broad = (stats.binom.pmf(2, np.arange(top + 1), 0.5).mean() for top in (2, 8))
-    assert_mean(sample(model, 4000).posterior["wide"], broad / (narrow + broad))
+    assert_mean(sample(model, 4000, step=step).posterior["wide"], broad / (narrow + broad))
 
 
 @pytest.mark.parametrize("explicit", [False, True])
@@ -309,3 +310,21 @@ def test_weights_keep_statistics_that_inform_by_spread_evenness_or_sign():
     assert posterior["theta"].std() < 0.075  # 0.05 at epsilon 0
     # Its likelihood is 1 / spread, which epsilon can only blunt; the prior's median is 2.55.
     assert posterior["spread"].median() < 1.3
+
+
+def test_integer_that_bounds_a_simulators_integer():
+    with pm.Model() as model:
+        seen = pm.Binomial("seen", pm.DiscreteUniform("total", 0, 1000), 0.9)
+        pmm.ABC("y", pmm.batched(lambda rng, k: rng.binomial(k, 0.5)), seen, observed=400)
+    grid = np.arange(1001)
+    exact = toys.grid_moments(grid, stats.binom.pmf(400, grid, 0.45))
+    assert_moments(sample(model).posterior["total"], *exact)
+
+
+def test_prior_that_spans_a_hundred_decades():
+    with pm.Model() as model:
+        theta = pm.Normal("theta", 0, tau=pm.Gamma("tau", 0.001, 0.001))
+        pmm.ABC("y", noisy(0.2), theta, observed=1.0)
+    grid = np.linspace(-1, 3, 2000)
+    density = stats.t.pdf(grid, 0.002) * stats.norm.pdf(1, grid, 0.2)
+    assert_moments(sample(model, tune=300).posterior["theta"], *toys.grid_moments(grid, density))
