@@ -53,6 +53,8 @@ class Problem:
     context : Space
         Other variables that share a term of the log density with them.
     likelihoods : list of Likelihood
+    shared : set of str
+        Variables of the space that another step method updates too.
     initial_point : dict
         PyMC's default starting values.
     """
@@ -77,6 +79,7 @@ class Problem:
         self.n_model_likelihoods = len(simulated)
         self.initial_point = model.initial_point(random_seed=0)
         self.space = Space(own, self.initial_point)
+        self.shared: set[str] = set()
 
         exact = [rv for rv in model.basic_RVs if rv not in simulated] + model.potentials
         terms = dict(zip(exact, model.logp(exact, sum=False), strict=True))
@@ -118,6 +121,12 @@ class Problem:
         if self.store is None:
             return "With store=, a run can be resumed."
         return f"Finished simulations are kept in {self.store.path}; repeat the call to resume."
+
+    @property
+    def shares_data_with_context(self) -> bool:
+        """Whether a potential or an ordinary likelihood ties the space to other variables."""
+        terms = [term for rv, term in self._terms.items() if rv not in self.model.free_RVs]
+        return not set(self.context.variables).isdisjoint(ancestors(terms))
 
     def data_changed(self) -> bool:
         """Tell whether ``pm.set_data`` has changed anything since this was built."""

@@ -138,6 +138,8 @@ def _seeds(
     gaps = np.empty((count, len(points)))
     chances = weights
     for index in range(count):
+        if not chances.any():  # every distinct point is already a centre
+            return (gaps[:index] == gaps[:index].min(axis=0)).astype(float)
         centre = points[rng.choice(len(points), p=chances / chances.sum())]
         gaps[index] = ((points - centre) ** 2).sum(axis=1)
         chances = weights * gaps[: index + 1].min(axis=0)
@@ -159,7 +161,7 @@ def _expectation_maximisation(
         scatter = (gaps * mass[:, None]) @ gaps.transpose(0, 2, 1)
         # Thin components borrow from the pooled shape, which keeps every one invertible.
         pooled = scatter.sum(axis=0)
-        pooled += np.diag(np.diag(pooled)) * (1.0 if size < 3 * d else 1e-10)
+        pooled += np.diag(np.diag(pooled) * (1.0 if size < 3 * d else 1e-10) + 1e-24)
         borrowed = 2 / size
         factors = np.linalg.cholesky(
             (scatter + borrowed * pooled) / (shares + borrowed)[:, None, None]

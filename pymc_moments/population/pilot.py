@@ -8,7 +8,8 @@ from pymc_moments.common import check_count, logger, warn
 from pymc_moments.model.problem import Problem
 from pymc_moments.model.synthetic import SyntheticEstimator
 from pymc_moments.numerics.mixture import StudentMixture, blend
-from pymc_moments.numerics.weights import effective_size
+from pymc_moments.numerics.regression import separate_modes
+from pymc_moments.numerics.weights import effective_size, normalise
 from pymc_moments.population.groups import Group, independent_groups
 from pymc_moments.population.inflation import report_inflation, report_ties
 from pymc_moments.population.noise import TARGET_NOISE, simulations_for
@@ -35,6 +36,8 @@ class Pilot:
         The effective samples expected of one proposal.
     starting_widths : list of float
         For each likelihood, a width at which about half of the prior's simulations hit.
+    has_modes : bool
+        Whether the particles fall into separate modes. It is judged only beside other variables.
     advice : str
         What to change if a chain sticks.
     """
@@ -44,6 +47,7 @@ class Pilot:
     ladder: StudentMixture
     efficiency: float
     starting_widths: list[float]
+    has_modes: bool
     advice: str
 
 
@@ -90,7 +94,18 @@ def _run_pilot(group: Group, rng: np.random.Generator, budget: int | None) -> Pi
     stages = stages[:: -(-len(stages) // 6)]
     ladder = blend([*stages, annealer.bulk], [1] * len(stages) + [len(stages)])
     widths = [max(annealer.typical.get(i, 0.0), width) for i, width in enumerate(annealer.widths)]
-    return Pilot(group, annealer.bulk, ladder, efficiency, widths, " or ".join(advice))
+    return Pilot(
+        group, annealer.bulk, ladder, efficiency, widths, _has_modes(annealer), " or ".join(advice)
+    )
+
+
+def _has_modes(annealer: Annealer) -> bool:
+    log_weights = annealer.log_weights()
+    if not annealer.group.problem.context.size or effective_size(log_weights) < 30:
+        return False
+    alive = log_weights > log_weights.max() - 30
+    modes = separate_modes(annealer.particles.points[alive], log_weights[alive], annealer.rng)
+    return bool(np.bincount(modes, normalise(log_weights[alive])).max() < 0.98)
 
 
 def _share_left_at_final_widths(annealer: Annealer) -> float:

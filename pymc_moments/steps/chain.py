@@ -179,7 +179,10 @@ class Chain:
 
     def _follow(self, point: Mapping[str, np.ndarray]) -> None:
         """Take in the other steps' moves."""
+        shared = self.problem.shared
         for name, value in self._values.items():
+            if name in shared:
+                continue
             if point[name] is not value and not np.array_equal(point[name], value):
                 raise ValueError(
                     f"Another step method changed {name!r}, which feeds a simulator. That gives a "
@@ -187,6 +190,14 @@ class Chain:
                 )
         if self.problem.context.size:
             self.context[:] = self.problem.context.flatten(point)
+        if shared:
+            space = self.problem.space
+            # An integer keeps its place within the interval that stands for it.
+            offsets = np.where(space.discrete, self.position - np.floor(self.position + 0.5), 0)
+            self.position[:] = space.flatten(point) + offsets
+            self._values = space.unflatten(self.position)
+            for sampler in self.samplers:
+                sampler.walker.follow()
 
     def _check_separation(self) -> None:
         """Make sure that no simulator reads another group's coordinates, as the pilot found."""

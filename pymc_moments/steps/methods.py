@@ -1,6 +1,7 @@
 """The step methods that ``pm.sample`` runs."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -17,6 +18,7 @@ from pymc_moments.model.synthetic import SyntheticEstimator
 from pymc_moments.population.pilot import run_pilots
 from pymc_moments.simulation.relay import SharedWorkers
 from pymc_moments.steps.chain import Chain, declare_statistics
+from pymc_moments.steps.scope import pilot_in_scope
 
 
 class SimulatorMetropolis(StepWithProgress):
@@ -74,13 +76,13 @@ class SimulatorMetropolis(StepWithProgress):
                 f"{type(self).__name__} found no likelihood of its kind that depends on "
                 f"{[var.name for var in self.vars]}. Use {self._other_step}, or leave out step=."
             )
+        pilot = partial(run_pilots, seed=self.pilot_seed, budget=self.pilot_simulations)
         try:
-            self.pilots = run_pilots(problem, self.pilot_seed, self.pilot_simulations)
+            settled = pilot_in_scope(problem, self.workers, pilot)
         except BaseException:
             self._release_workers()
             raise
-        self.n_pilot_simulations = problem.n_simulations
-        self.problem = problem
+        self.problem, self.pilots, self.n_pilot_simulations = settled
 
     def setup_chain(self, rng: np.random.Generator, tune: int, draws: int) -> None:
         """Start a new chain, and redo the pilot run if the data have changed."""

@@ -173,25 +173,25 @@ class GroupSampler:
             if self.group.conditional:
                 self.n_independent = int(np.clip(1.5 / acceptance, 1, max(self._most / cost, 1)))
         self._independent.limit(most, adapting=not last)
-        alone = not (self.n_local or self.group.conditional)
+        alone = not (self.n_local or self.group.conditional or self.group.problem.shared)
         if last and alone and self._independent.threshold.log_value > -np.inf:
             self._independent = ImportanceMove(self._independent)
 
     def _refit(self, visited: np.ndarray) -> None:
         """Fit the proposal to the chain itself, if that clearly does better on later draws."""
-        distinct = len(np.unique(visited, axis=0))
         early, late = np.array_split(visited, 2)
-        if distinct < 4 * self.group.size + 10 or (early.std(axis=0) == 0).any():
+        distinct = len(np.unique(early, axis=0))
+        if distinct < 2 * self.group.size + 5 or (early.std(axis=0) == 0).any():
             return
-        gains = self._fitted_to(early)[1].log_density(
-            late
-        ) - self._independent.proposal.log_density(late)
-        if gains.mean() > 0.5 + 2 * gains.std() / np.sqrt(distinct / 2):
+        _, trial = self._fitted_to(early)
+        gains = trial.log_density(late) - self._independent.proposal.log_density(late)
+        if gains.mean() > 0.5 + 2 * gains.std() / np.sqrt(distinct):
             self._bulk, proposal = self._fitted_to(visited)
             self._propose_from(proposal)
             self._local.set_shape(self._bulk)
 
     def _fitted_to(self, points: np.ndarray) -> tuple[StudentMixture, StudentMixture]:
-        bulk = fit_bulk(points, np.zeros(len(points)), self.rng).widened(1.3)
+        points, counts = np.unique(points, axis=0, return_counts=True)
+        bulk = fit_bulk(points, np.log(counts), self.rng).widened(1.3)
         # The pilot's fit stays in, in case the chain has not seen every mode.
         return bulk, defended(blend([bulk, self.pilot.bulk], [0.8, 0.2]), self.group.broad)

@@ -1,6 +1,6 @@
 """The state of a pseudo-marginal chain, which keeps its likelihood estimate until it moves."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -119,6 +119,11 @@ class Walker:
             outcomes.append(_spread(outcome, rows, len(points)))
             scores.append(_spread(score, rows, len(points)))
         return Candidates(points, log_exact, values, outcomes, scores)
+
+    def follow(self) -> None:
+        """Take in a change of `position` that left the simulators' parameters alone."""
+        points = self.position[self.group.coordinates][None]
+        self.state = replace(self.state, points=points, log_exact=self.log_exact(points))
 
     def move_to(self, candidates: Candidates, index: int) -> None:
         """Accept one candidate."""

@@ -328,3 +328,33 @@ def test_prior_that_spans_a_hundred_decades():
     grid = np.linspace(-1, 3, 2000)
     density = stats.t.pdf(grid, 0.002) * stats.norm.pdf(1, grid, 0.2)
     assert_moments(sample(model, tune=300).posterior["theta"], *toys.grid_moments(grid, density))
+
+
+def test_modes_under_a_tight_hyperprior():
+    def build(n_others):
+        with pm.Model() as model:
+            theta = pm.Normal("theta", pm.Normal("centre", 0.5, 2), 0.2)
+            pm.Poisson("others", 3, shape=n_others)
+            pmm.ABC("y", noisy(0.1), theta**2, observed=4.0)
+        return model
+
+    posterior = sample(build(1), tune=300, initvals={"theta": 2, "centre": 2}).posterior
+    assert_mean(posterior["theta"] > 0, 1 / (1 + np.exp(-2 / 4.04)))
+    assert_mean((posterior["centre"] - (100 * posterior["theta"] + 0.5) / 101) ** 2, 4 / 101)
+    assert_moments(posterior["others"], 3, np.sqrt(3))
+    with build(30), pytest.warns(pmm.MomentsWarning, match="separate modes.*centre"):
+        pmm.ABCMetropolis()
+
+
+def test_ordinary_data_with_an_unknown_sd_beside_a_simulator():
+    with pm.Model() as model:
+        a, b = pm.Flat("a"), pm.Normal("b", 0, 10)
+        pm.Normal("z", a, pm.HalfFlat("sd"), observed=toys.DATA)
+        pmm.ABC("y", noisy(0.1), a + b, observed=3.0)
+    posterior = sample(model, tune=300).posterior
+    grid = np.linspace(-2, 4, 4000)
+    density = (toys.DATA.var() + (toys.DATA.mean() - grid) ** 2) ** -12 * stats.norm.pdf(
+        3, grid, 10
+    )
+    assert_moments(posterior["a"], *toys.grid_moments(grid, density))
+    assert_mean(posterior["a"] + posterior["b"], 3, slack=0.001)
