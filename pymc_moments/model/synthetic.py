@@ -216,6 +216,7 @@ class ShrinkageEstimator(SyntheticEstimator):
     """
 
     learns = True
+    _floor = 100
 
     def __init__(self, name: str, simulation: Simulation, settings: SyntheticSettings) -> None:
         super().__init__(name, simulation, settings)
@@ -226,6 +227,7 @@ class ShrinkageEstimator(SyntheticEstimator):
             )
         self.penalty = 1.0 if is_auto(settings.penalty) else float(settings.penalty)
         self._whitening: np.ndarray | None = None
+        self._effort = 1
 
     @property
     def learned(self) -> dict[str, Any]:
@@ -239,7 +241,8 @@ class ShrinkageEstimator(SyntheticEstimator):
 
     def lesson_size(self, temperature: float) -> int:
         """Ask for many at the end, since errors in the axes stay in the posterior."""
-        return max(400, 100 * len(self.simulation.names)) // (1 if temperature == 1 else 8)
+        usual = max(400, 100 * len(self.simulation.names))
+        return usual * self._effort if temperature == 1 else usual // 8
 
     def learn(self, statistics: np.ndarray, temperature: float) -> bool:
         """Choose the axes and the penalty."""
@@ -250,6 +253,8 @@ class ShrinkageEstimator(SyntheticEstimator):
         # Only the posterior itself shows what a penalty costs.
         if fit is not None and temperature == 1 and is_auto(self.settings.penalty):
             self.penalty = largest_penalty(fit.information)
+            if 1 < fit.information / TOLERATED_LOSS < 4:  # sharper axes may allow a full penalty
+                self._effort = 3
         return True
 
     def audit(self, statistics: np.ndarray) -> None:

@@ -40,6 +40,8 @@ class Tuner:
         self.noise = 0.0
         self._final_lessons = 0
         self._learned_at = np.inf
+        audited = isinstance(likelihood, ShrinkageEstimator)
+        self._audit_size = self._lesson_size(1) // 3 if audited else 0
 
     @property
     def reserved(self) -> int:
@@ -97,10 +99,6 @@ class Tuner:
         """The budget over the most simulations that a lesson may take at each point."""
         return 5 * LESSON_POINTS * len(self.annealer.synthetic)
 
-    @property
-    def _audit_size(self) -> int:
-        return self._lesson_size(1) // 3 if isinstance(self.likelihood, ShrinkageEstimator) else 0
-
     def _lesson_size(self, temperature: float) -> int:
         held = LESSON_ELEMENTS // (LESSON_POINTS * len(self.likelihood.simulation.names))
         affordable = self.annealer.budget // self._share
@@ -123,11 +121,13 @@ class Tuner:
     def _teach(self, temperature: float) -> bool:
         """Let the estimator learn at the particles, and tell whether the target has changed."""
         likelihood = self.likelihood
-        points = self._typical_points(LESSON_POINTS)
-        statistics = self._simulate(points, self._lesson_size(temperature))
+        repeats = self._lesson_size(temperature)
+        statistics = self._simulate(self._typical_points(LESSON_POINTS), repeats)
         changed = likelihood.learn(statistics, temperature)
         self._learned_at = temperature
         self._final_lessons += temperature == 1
+        if repeats < self._lesson_size(temperature) <= self.annealer.left // LESSON_POINTS:
+            return self._teach(temperature)  # the estimator has asked for a longer lesson
         # What was learned may have made the likelihood much sharper than the particles are.
         values = likelihood.outcomes(statistics)
         if len(values := values[values > -np.inf]) and self._final_lessons < MOST_FINAL_LESSONS:
