@@ -2,7 +2,7 @@
 
 import numpy as np
 import pandas as pd
-from scipy.special import softmax
+from scipy.special import chdtrc, softmax
 
 from pymc_moments.common import warn
 from pymc_moments.emulation.learning import LearnedDensity
@@ -16,6 +16,9 @@ MOST_SPREAD_RATIO = 1.4
 LEAST_COVERAGE = 0.8
 SIGNIFICANCE = 3.5
 MAX_RIVALS = 100
+LEAST_P_VALUE = 1e-3
+# Residuals are cut off here, so that one wild simulation cannot raise an alarm.
+LARGEST_SCORE = 3.7
 
 REMEDY = (
     "Add simulations (n_simulations, or Emulator.extend), use fewer or smoother statistics, or "
@@ -51,7 +54,8 @@ def check_emulator(
                 arguments, statistics, rng
             )
             table["coverage"] = coverage(density, arguments, statistics)
-            table["p_value"] = predictive_p_value(density, arguments, statistics, observed)
+            table["p_value"] = predictive_p_value(density, arguments, statistics, observed, rng)
+        scores = np.clip(scores, -LARGEST_SCORE, LARGEST_SCORE)
         # Twins share the emulator's error at their parameters, but not their noise.
         products = pd.DataFrame(scores[::2] * scores[1::2], columns=table.index)
         table["error_share"], table["n_pairs"] = products.mean(), products.count()
@@ -86,14 +90,23 @@ def coverage(density: LearnedDensity, arguments: np.ndarray, statistics: np.ndar
 
 
 def predictive_p_value(
-    density: LearnedDensity, arguments: np.ndarray, statistics: np.ndarray, observed: np.ndarray
+    density: LearnedDensity,
+    arguments: np.ndarray,
+    statistics: np.ndarray,
+    observed: np.ndarray,
+    rng: np.random.Generator,
 ) -> float:
-    """Return the share of fresh simulations that the emulator finds odder than the data."""
+    """Return the share of fresh simulations that the emulator finds odder than the data.
+
+    A few simulations cannot resolve a small share, so the emulator's own tail is a lower bound.
+    """
     fresh, data = (
         density.log_density(arguments, density.statistics.at_zero(rows))
         for rows in (statistics, observed[None])
     )
-    return float((fresh <= np.median(data)).mean())
+    scores = density.normal_scores(arguments, observed[None], rng)
+    tail = chdtrc(scores.shape[1], (scores**2).sum(axis=1)).mean()
+    return float(max((fresh <= np.median(data)).mean(), tail))
 
 
 def warn_of_faults(check: pd.DataFrame) -> None:
@@ -109,7 +122,7 @@ def warn_of_faults(check: pd.DataFrame) -> None:
                 "outside all that was simulated, so the posterior rests on extrapolation. Widen "
                 "the prior, change the model, or remove those statistics."
             )
-        elif first["p_value"] == 0 and first["n_fresh"] >= 100:
+        elif first["p_value"] < LEAST_P_VALUE:
             warn(
                 f"Taken together, the observed statistics of {name!r} are odder than all "
                 f"{first['n_fresh']} fresh simulations from the posterior. The model may be unable "

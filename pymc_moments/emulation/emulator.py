@@ -276,7 +276,7 @@ def _fit(
     n_points, n_pairs = _split_budget(sources, n_simulations)
     with problem.running(random_seed) as rng, progress_bar(progressbar) as bar:
         if earlier is not None:  # the seed of the first fit must not bring back the same noise
-            rng = np.random.default_rng([rng.integers(2**63), len(earlier[0].points)])
+            rng = np.random.default_rng([int(rng.integers(2**63)), len(earlier[0].points)])
         task = bar.add_task("Emulating", total=n_points + 2 * n_pairs, status="")
 
         def report(done: int, status: str) -> None:

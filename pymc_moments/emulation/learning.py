@@ -1,7 +1,7 @@
 """Learning the density of one simulator's statistics as a function of its arguments."""
 
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pytensor.tensor as pt
@@ -25,6 +25,9 @@ WEIGHT_DECAYS = (0.1, 1.0)
 SIZE_GAIN = 0.01
 # Simulations outside the focus together count for at most this share of those inside it.
 FAR_WEIGHT = 0.2
+# The fence holds every simulation that is rated within this many nats of the focus's median, with
+# this margin in standard deviations of the focus.
+FENCE_DEPTH, FENCE_MARGIN = 10.0, 2.0
 
 
 class Member(NamedTuple):
@@ -39,18 +42,22 @@ class LearnedDensity:
     """The mean of several mixture density networks, which is itself a Gaussian mixture.
 
     The first member has the size that did best on held-out simulations. In a final fit, all do.
+
+    A final fit has a `fence`: the least and greatest trusted value of each input. Beyond it the
+    likelihood falls away, for under a wide prior even a faint stray tail would attract draws.
     """
 
     arguments: ArgumentCoding
     statistics: StatisticCoding
     members: tuple[Member, ...]
+    fence: np.ndarray | None = None
 
     def log_density(self, arguments: np.ndarray, coded: Values) -> np.ndarray:
         """Return a log-likelihood for each row of arguments, given ``statistics.at_zero(...)``."""
         inputs = self.arguments(arguments)
         residuals, inputs = self.statistics.residuals(coded, inputs), inputs.astype(np.float32)
         each = [m.log_density(network(inputs), residuals) for m, network in self.members]
-        return log_sum_exp(np.stack(each, axis=-1)) - np.log(len(each))
+        return log_sum_exp(np.stack(each, axis=-1)) - np.log(len(each)) - self._trespass(inputs, np)
 
     def log_density_graph(self, arguments: Any, coded: Values) -> Any:
         """Do the same in PyTensor for one row. All members take one pass, which compiles faster."""
@@ -58,7 +65,19 @@ class LearnedDensity:
         inputs = self.arguments(arguments, pt)
         outputs = run_together([member.network for member in self.members], inputs, pt)[:, 0]
         each = mixture.log_density(outputs, self.statistics.residuals(coded, inputs), pt)
-        return log_sum_exp(each, pt) - np.log(len(self.members))
+        return log_sum_exp(each, pt) - np.log(len(self.members)) - self._trespass(inputs[0], pt)
+
+    def fenced(self, arguments: np.ndarray, observed: np.ndarray, focus: np.ndarray) -> Self:
+        """Add a fence around the simulated arguments at which the data are plausible."""
+        ratings = self.log_density(arguments, self.statistics.at_zero(observed[None]))
+        inputs = self.arguments(arguments[ratings >= np.nanmedian(ratings[focus]) - FENCE_DEPTH])
+        fence = np.array([inputs.min(axis=0) - FENCE_MARGIN, inputs.max(axis=0) + FENCE_MARGIN])
+        return replace(self, fence=fence)
+
+    def _trespass(self, inputs: Any, xp: Any) -> Any:
+        if self.fence is None:
+            return 0
+        return ((inputs - xp.clip(inputs, *self.fence)) ** 2).sum(axis=-1)
 
     def normal_scores(
         self, arguments: np.ndarray, statistics: np.ndarray, rng: np.random.Generator
@@ -69,7 +88,7 @@ class LearnedDensity:
         uniforms = rng.random(residuals.values.shape)
         each = [m.chain_cdf(network(inputs), residuals, uniforms) for m, network in self.members]
         cdfs, log_weights = zip(*each, strict=True)
-        return ndtri(np.clip((softmax(log_weights, axis=0) * cdfs).sum(axis=0), 1e-4, 1 - 1e-4))
+        return ndtri(np.clip((softmax(log_weights, axis=0) * cdfs).sum(axis=0), 1e-15, 1 - 1e-15))
 
 
 def learn_density(
@@ -115,7 +134,8 @@ def learn_density(
             Network.initial((inputs.shape[1], *HIDDEN, mixture.n_outputs), rng, outputs),
             inputs,
             mixture.loss(residuals),
-            folds == fold,
+            # Behind a fence, only the focus matters, and the far rows' losses would drown it.
+            (folds == fold) & (focus | (not thorough)),
             rng,
             weights=weights,
             paces=mixture.paces,
@@ -143,7 +163,8 @@ def learn_density(
     decay = WEIGHT_DECAYS[smoother_loss < loss]
     members = [smoother if smoother_loss < loss else winner]
     members += [fit(winner.mixture, fold, decay)[1] for fold in range(1, ENSEMBLE_SIZE)]
-    return LearnedDensity(argument_coding, coding, tuple(members))
+    density = LearnedDensity(argument_coding, coding, tuple(members))
+    return density.fenced(arguments, observed, focus)
 
 
 def _ladder(dimension: int) -> list[Mixture]:

@@ -86,7 +86,7 @@ class Posterior:
         """Return a (likelihoods, points) array, for points inside the prior's support."""
         parts = zip(self.densities, self.sources(points), self._observed, strict=True)
         with np.errstate(all="ignore"):
-            values = np.array([density.log_density(*given) for density, *given in parts])
+            values = np.array([density.log_density(rows, data) for density, rows, data in parts])
         return np.where(np.isnan(values), -np.inf, values)
 
     def log_density(self, power: float = 1.0) -> LogDensity:

@@ -34,7 +34,9 @@ def save(
     }
     for index, density in enumerate(posterior.densities):
         root = f"likelihood_{index}"
-        groups[root] = _dataset({"simulated": simulations.statistics[index]})
+        groups[root] = _dataset(
+            {"simulated": simulations.statistics[index], "fence": density.fence}
+        )
         groups[f"{root}/arguments"] = _fields(density.arguments)
         groups[f"{root}/statistics"] = _fields(density.statistics)
         for number, (mixture, network) in enumerate(density.members):
@@ -66,6 +68,7 @@ def load(
             _build(ArgumentCoding, node["arguments"]),
             _build(StatisticCoding, node["statistics"]),
             tuple(_member(node[f"members/{n}"]) for n in range(len(node["members"].children))),
+            node["fence"].to_numpy(),
         )
         for node in nodes
     ]

@@ -103,12 +103,12 @@ def loss_gradient(network: Network, inputs: np.ndarray, loss: Loss, rows: np.nda
     gradient = Network(network.sizes, np.empty_like(network.parameters))
     ones = np.ones(len(rows), slopes.dtype)
     for index, (matrix, biases) in reversed(list(enumerate(gradient.layers))):
-        values, gates = hidden[index - 1] if index else (batch, None)
+        values = hidden[index - 1][0] if index else batch
         np.matmul(values.T, slopes, out=matrix)
         np.matmul(ones, slopes, out=biases)
         if index:
             slopes = slopes @ layers[index][0].T
-            _through_silu(slopes.ravel(), values.ravel(), gates.ravel())
+            _through_silu(slopes.ravel(), values.ravel(), hidden[index - 1][1].ravel())
     return gradient.parameters
 
 

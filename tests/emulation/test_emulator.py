@@ -167,12 +167,14 @@ def one_parameter(simulator, observed):
     return model
 
 
+@pytest.mark.slow
 def test_the_check_catches_detail_too_fine_to_learn():
     model = one_parameter(lambda rng, mu: rng.normal(np.sin(3000 * mu), 0.05), 0.5)
     with pytest.warns(pmm.MomentsWarning, match="misses how"):
         pmm.Emulator.fit(1200, model=model, **QUIET)
 
 
+@pytest.mark.slow
 def test_a_statistic_without_noise_is_named():
     model = one_parameter(lambda rng, mu: np.column_stack([rng.normal(mu), mu**2]), [0.5, 0.25])
     with pytest.warns(pmm.MomentsWarning, match=r"\[1\]'\] of 'y' follow from the parameters"):
@@ -185,6 +187,7 @@ def test_data_outside_the_simulations_are_named():
         pmm.Emulator.fit(400, model=model, **QUIET)
 
 
+@pytest.mark.slow
 def test_data_that_are_odd_only_in_combination_are_reported():
     def twins(rng, mu):
         return rng.normal(rng.normal(mu)[:, None], 0.1, (len(mu), 2))

@@ -36,6 +36,7 @@ def noisy(rng, mu, sd):
     return rng.normal(mu, sd)
 
 
+@pytest.mark.slow
 def test_a_prior_far_wider_than_the_posterior_in_tiny_units():
     with pm.Model():
         mu = pm.Normal("mu", 0, 1e-5)
@@ -43,6 +44,7 @@ def test_a_prior_far_wider_than_the_posterior_in_tiny_units():
         assert_matches(sample(1500).posterior["mu"], 3e-6, 1e-9)
 
 
+@pytest.mark.slow
 def test_separated_modes_get_their_weights():
     with pm.Model():
         mu = pm.Normal("mu", 0.4, 1.5)
@@ -67,6 +69,7 @@ def test_modes_that_only_the_simulator_knows_of():
     assert_matches(draws[draws > 0], 3, 0.1)
 
 
+@pytest.mark.slow
 def test_a_count_of_zero_beside_skewed_constant_and_copied_statistics():
     @pmm.batched
     def simulate(rng, rate):
@@ -94,6 +97,7 @@ def test_failures_scale_the_likelihood():
     assert 400 < idata.attrs["n_failed_simulations"] < 1200
 
 
+@pytest.mark.slow
 def test_several_likelihoods_under_a_hyperprior_beside_an_ordinary_one():
     with pm.Model(coords={"site": ["a", "b"]}):
         centre = pm.Normal("centre")
@@ -110,6 +114,7 @@ def test_several_likelihoods_under_a_hyperprior_beside_an_ordinary_one():
     assert_matches(posterior["contrast"], mean[2] - mean[1], np.sqrt(2 / 5))
 
 
+@pytest.mark.slow
 def test_an_integer_parameter_under_a_potential():
     @pmm.batched
     def survivors(rng, n):
@@ -126,6 +131,7 @@ def test_an_integer_parameter_under_a_potential():
     assert_matches(draws, *moments(grid, stats.binom.pmf(4, grid, 0.5)))
 
 
+@pytest.mark.slow
 def test_a_flat_prior():
     with pm.Model():
         pmm.ABC("y", noisy, pm.Flat("mu"), 2.0, observed=50.0)
