@@ -7,13 +7,15 @@ from scipy import special
 from pymc_moments.diagnostics import plots
 from pymc_moments.diagnostics.check import FALSE_ALARM, Check, worst_names
 from pymc_moments.estimation.estimate import Estimate
+from pymc_moments.estimation.simulated_inference import SimulatedTest
 
 
 def moments(fit: Estimate) -> Check:
     """Test an estimate's moments singly and together, and show how it depends on each.
 
-    The two tests reject a true model at most 1% of the time, in large samples. The estimate's own
-    warnings, such as an unidentified parameter, count as problems too.
+    The two tests reject a true model at most 1% of the time, in large samples; `smm` is judged
+    by its simulated J test alone. The estimate's own warnings, such as an unidentified parameter,
+    count as problems too.
 
     Parameters
     ----------
@@ -44,7 +46,15 @@ def moments(fit: Estimate) -> Check:
     limit = -special.ndtri(FALSE_ALARM / 4 / max(int(np.count_nonzero(size)), 1))
     # Away from a minimum, gaps say nothing about the model.
     flagged, problems = (size > limit) & fit.converged, list(fit.notes)
-    if flagged.any() or fit.j_test.pvalue < FALSE_ALARM / 2:
+    rejected = fit.j_test.pvalue < FALSE_ALARM / 2
+    if isinstance(fit.j_test, SimulatedTest):
+        # The statistics of one short series are seldom normal, and only this test allows for that.
+        rejected = fit.j_test.pvalue < FALSE_ALARM
+        flagged &= rejected
+    # A moment that is nearly matched inherits a large z from the one that pulls on it.
+    missed = flagged & (table["gap"].abs() > table["std_error"]).to_numpy()
+    flagged = missed if missed.any() else flagged
+    if rejected or flagged.any():
         listed = worst_names(names, size, flagged if flagged.any() else size >= 0.8 * size.max())
         problems.append(
             f"The model cannot match all of its moments; the worst are {listed}. The estimates "

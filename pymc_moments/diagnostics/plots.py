@@ -119,12 +119,19 @@ def annealing(data: xr.Dataset) -> Any:
                 label = None if chain else "end of tuning"
                 axis.plot(x[n_tuning], path[n_tuning], "o", color="black", label=label, zorder=3)
         if 0 < 10 * paths.min() < paths[np.isfinite(paths)].max(initial=0):
-            axis.set_yscale("log")
+            _log_heights(axis)
         axis.locator_params(axis="x", nbins=5)
         axis.set(title=plain(name), xlabel="simulations", ylabel="epsilon")
     if n_tuning:
         legend(axes[0])
     return collection
+
+
+def _log_heights(axis: Any) -> None:
+    axis.set_yscale("log")
+    axis.yaxis.set_major_formatter("{x:g}")
+    axis.yaxis.set_minor_formatter(lambda y, _: f"{y:g}" if f"{y:e}"[0] in "25" else "")
+    axis.tick_params(which="both", labelsize="medium")
 
 
 def noise(data: xr.Dataset) -> Any:
@@ -140,8 +147,7 @@ def noise(data: xr.Dataset) -> Any:
         axis.axhline(data.attrs["limit"], color=MUTED, linestyle="--", label="limit")
         axis.set_xticks(part["n_sim"].values, part["n_sim"].values.astype(str))
         axis.set_xticks([], minor=True)
-        axis.yaxis.set_major_formatter("{x:g}")
-        axis.yaxis.set_minor_formatter(lambda y, _: f"{y:g}" if f"{y:e}"[0] in "25" else "")
+        _log_heights(axis)
         axis.set(title=plain(part["likelihood"].item()), xlabel="n_sim", ylabel="log-likelihood sd")
     legend(axes[0])
     return collection

@@ -1,3 +1,4 @@
+import warnings
 from functools import cache
 
 import arviz as az
@@ -211,9 +212,12 @@ def test_identification(mean, message):
     idata = az.from_dict({"posterior": {"a": a[kept][None], "b": 1e6 * b[kept][None]}})
     with pm.Model():
         pm.Uniform("a", 0, 3), pm.Uniform("b", 0, 3e6)
-        problems = pmm.checks.identification(idata, random_seed=1).problems
+        check = pmm.checks.identification(idata, random_seed=1)
+    problems = check.problems
     assert len(problems) == (message is not None)
     assert all(message in problem for problem in problems)
+    if check.data["on_ridge"].any():
+        draws_without_error(check)
 
 
 def instrumented(rng, k, fault=0.0):
@@ -231,6 +235,16 @@ def test_moments_are_quiet_on_valid_instruments_and_name_a_bad_one(k):
     assert f"the worst are {fit.moment_names[1]}" in check.problems[0]
     np.testing.assert_allclose(check.data["sensitivity"], fit.sensitivity())
     draws_without_error(check)
+
+
+def test_a_simulated_estimate_is_judged_by_its_own_test():
+    def check(data):
+        model = toys.toy(summary=pmm.summaries.moments(2), observed=data)
+        with warnings.catch_warnings(action="ignore", category=pmm.MomentsWarning):
+            return pmm.checks.moments(pmm.smm(model=model, random_seed=1))
+
+    assert check(toys.DATA).passed
+    assert "the worst are sd" in check(2.5 * toys.DATA).problems[-1]
 
 
 def test_an_unidentified_estimate_is_reported():
@@ -271,7 +285,7 @@ def test_calibration_reads_simuk():
     options = {"draws": 100, "tune": 100, "chains": 1, "progressbar": False}
     sbc = simuk.SBC(toys.toy(epsilon=2.0), num_simulations=25, sample_kwargs=options, seed=1)
     sbc.run_simulations()
-    assert pmm.checks.calibration(sbc, random_seed=1).data["pit"].shape == (25, 1)
+    assert "mu are too wide" in pmm.checks.calibration(sbc, random_seed=1).problems[0]
 
 
 def test_several_likelihoods_and_labelled_parameters():

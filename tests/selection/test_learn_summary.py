@@ -5,6 +5,7 @@ import pymc as pm
 import pytest
 
 import pymc_moments as pmm
+from benchmarks import learned_summaries as benchmark
 from tests import toys
 
 
@@ -85,3 +86,15 @@ def test_only_the_simulators_parameters_are_learned_and_misses_are_named():
                 method="linear", n_simulations=2000, random_seed=1, progressbar=False
             )
     assert summary.names == ("learned.effects[0]", "learned.effects[1]")
+
+
+@pytest.mark.slow
+def test_a_network_beats_the_raw_series_of_a_moving_average():
+    case = benchmark.MA2.using(benchmark.MA2.simulator, None)
+    series = case.simulator(np.random.default_rng(1), *np.tile(case.truth, (4, 1)).T)
+    with case.model():
+        table = pmm.reference_table(30_000, random_seed=2, progressbar=False)
+        learned = pmm.learn_summary(random_seed=1, progressbar=False)
+    exact = benchmark.exact_posteriors(series)
+    raw, network = (benchmark.errors(s, table, series, exact) for s in (np.asarray, learned))
+    assert np.all(np.less(network, raw))
