@@ -6,6 +6,7 @@ time that the simulations alone take one after another, over the workers times t
 """
 
 import argparse
+import logging
 import tempfile
 import time
 import timeit
@@ -209,6 +210,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts)
     only = parser.parse_args().only
+    logging.getLogger("pymc").setLevel(logging.ERROR)
     with ProcessPoolExecutor(2) as pool:
         pool.submit(int).result()  # forks before Dask starts its threads
         if only != "efficiency":

@@ -63,7 +63,7 @@ def with_prefix(arrays: Arrays, prefix: str) -> Arrays:
 
 def open_store(store: Store, problem: "Problem", random_seed: RandomSeed) -> np.random.Generator:
     """Tie a store to a problem and a seed, and return the run's generator."""
-    functions = {}
+    functions: dict[str, Any] = {}
     for likelihood in problem.likelihoods:
         # `catch` is left out: adding to it changes no finished simulation, and lets a run go on.
         user = likelihood.simulation.functions

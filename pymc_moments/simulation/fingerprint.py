@@ -181,15 +181,7 @@ def _class_parts(kind: type) -> Iterator[tuple[str, Any]]:
 def _object_parts(value: Any) -> Iterator[tuple[str, Any]]:
     """Describe any other object as pickle would. One that refuses counts by its attributes."""
     yield "", type(value)
-    try:
-        recipe = value.__reduce_ex__(4)
-    except Exception:
-        own = not _is_library(type(value).__module__)
-        recipe = (None, (), getattr(value, "__dict__", None) if own else None)
-    if isinstance(recipe, str):
-        yield "", recipe
-        return
-    _, arguments, state, *contents = (*recipe, None)
+    arguments, state, *contents = [*_recipe(value)[1:], None]
     yield "", (arguments, [list(items) for items in contents[:2] if items is not None])
     if inspect.ismethod(value):
         yield "", value.__func__
@@ -197,6 +189,15 @@ def _object_parts(value: Any) -> Iterator[tuple[str, Any]]:
         yield from ((f".{name}", part) for name, part in list(state.items()))
     else:
         yield "", state
+
+
+def _recipe(value: Any) -> tuple[Any, ...]:
+    try:
+        recipe = value.__reduce_ex__(4)
+    except Exception:
+        own = not _is_library(type(value).__module__)
+        return None, (), getattr(value, "__dict__", None) if own else None
+    return (None, recipe) if isinstance(recipe, str) else recipe
 
 
 def _is_library(module: str | None) -> bool:

@@ -17,9 +17,10 @@ GROWTH = 4
 
 
 class Pace:
-    """How long one job's simulations have lately taken."""
+    """How long one job's simulations have lately taken, beside the seconds to hand out a task."""
 
-    def __init__(self) -> None:
+    def __init__(self, task_cost: float = 0.0) -> None:
+        self._task_cost = task_cost
         self._latest: deque[tuple[int, float]] = deque(maxlen=32)
 
     def record(self, results: list[Result]) -> None:
@@ -35,7 +36,10 @@ class Pace:
             return 1
         timed, seconds = map(sum, zip(*self._latest.copy(), strict=True))
         rate, share = timed / max(seconds, 1e-9), left / n_workers
-        size = share if share <= max(LAST_TASK * rate, 1) else min(share / 2, LONGEST_TASK * rate)
+        # One process hands out every task, so many workers need longer ones.
+        worthwhile = 4 * n_workers * self._task_cost
+        last, longest = (max(limit, worthwhile) * rate for limit in (LAST_TASK, LONGEST_TASK))
+        size = share if share <= max(last, 1) else min(share / 2, longest)
         return ceil(min(max(size, int(SHORTEST_TASK * rate)), GROWTH * timed))
 
     def tasks(

@@ -26,9 +26,12 @@ class Pool:
     ----------
     restarts : bool
         Whether new workers take the place of ones that have died.
+    task_cost : float
+        Roughly the seconds that this process spends on each task.
     """
 
     restarts = False
+    task_cost = 0.0003
 
     def __init__(self, executor: Any) -> None:
         self._executor = executor
@@ -57,6 +60,8 @@ class Pool:
 
 class DaskPool(Pool):
     """A Dask client. Its scheduler runs the tasks of a dead worker again."""
+
+    task_cost = 0.004
 
     def __init__(self, client: Any) -> None:
         super().__init__(client.get_executor(pure=False))

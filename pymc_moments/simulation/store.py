@@ -57,8 +57,8 @@ class Store:
         seed = None if random_seed is None else hashlib.sha256(state).hexdigest()[:32]
         if self._is_new() or self._cleared_of_a_false_start():
             entropy = os.urandom(16).hex() if seed is None else None
-            header = {"format": FORMAT, "version": VERSION, "seed": seed, "entropy": entropy}
-            self._write_json(HEADER, header | {"model": model})
+            run = {"seed": seed, "entropy": entropy, "model": model}
+            self._write_json(HEADER, {"format": FORMAT, "version": VERSION} | run)
         header = self.header()
         self.check_model(model)
         if header["seed"] != seed:
@@ -147,9 +147,8 @@ class Store:
     def write_arrays(self, name: str, arrays: Arrays) -> None:
         """Write a NumPy archive, whole or not at all."""
         # The key goes last, where it proves that the archive's list of contents is whole.
-        arrays = dict(arrays)
-        last: dict[str, Any] = {"key": arrays.pop("key")}
-        self._write(name, lambda file: np.savez(file, **(arrays | last)))
+        ordered: dict[str, Any] = dict(sorted(arrays.items(), key=lambda item: item[0] == "key"))
+        self._write(name, lambda file: np.savez(file, **ordered))
 
     def _request_file(self, number: int) -> Path:
         return self.path / f"{number:06d}-request.npz"

@@ -30,7 +30,7 @@ class Workers:
 
     def __init__(self, executor: Any) -> None:
         self._pool = pool_of(executor)
-        self._paces: dict[str, Pace] = defaultdict(Pace)
+        self._paces: dict[str, Pace] = defaultdict(functools.partial(Pace, self._pool.task_cost))
 
     def run(self, job: Job, blocks: Iterable[Block], deliver: Deliver) -> None:
         """Run all blocks, and hand over their results in the order in which they finish."""
