@@ -181,7 +181,8 @@ def _class_parts(kind: type) -> Iterator[tuple[str, Any]]:
 def _object_parts(value: Any) -> Iterator[tuple[str, Any]]:
     """Describe any other object as pickle would. One that refuses counts by its attributes."""
     yield "", type(value)
-    arguments, state, *contents = [*_recipe(value)[1:], None]
+    padded: list[Any] = [*_recipe(value), None]
+    _, arguments, state, *contents = padded
     yield "", (arguments, [list(items) for items in contents[:2] if items is not None])
     if inspect.ismethod(value):
         yield "", value.__func__
