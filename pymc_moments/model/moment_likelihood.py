@@ -12,11 +12,11 @@ from pymc.blocking import DictToArrayBijection, RaveledVars
 from pytensor.compile import SharedVariable
 from pytensor.graph import ancestors, graph_replace
 from pytensor.tensor.random.type import RandomType
-from pytensor.tensor.signal import convolve1d
 
 from pymc_moments.common import check_choice, warn
+from pymc_moments.model.moment_distance import UpdatedDistance
 from pymc_moments.numerics.moment_conditions import Conditions
-from pymc_moments.numerics.moment_covariance import CovarianceRule, lag_weights
+from pymc_moments.numerics.moment_covariance import CovarianceRule
 from pymc_moments.numerics.moment_steps import Steps, list_names
 from pymc_moments.numerics.moment_weights import DenseWeights, independent_columns
 
@@ -104,7 +104,7 @@ def MomentLikelihood(
             raise ValueError("A weight matrix replaces S, so leave out `at` and S's options.")
         size = _Evaluator(model, moments, parents).first_rows.shape[1]
         root = _root_of(weights, size)
-        return pm.Potential(name, -moments.shape[0] * pt.sum((root @ mean) ** 2) / 2, model=model)
+        return pm.Potential(name, -moments.shape[0] * _squared_length(root, mean) / 2, model=model)
 
     check_choice("weights", weights, ("fixed", "cue"))
     is_needed = weights == "fixed" or (covariance == "hac" and isinstance(rule.bandwidth, str))
@@ -114,13 +114,18 @@ def MomentLikelihood(
         rule = dataclasses.replace(rule, bandwidth=estimate.bandwidth)
     efficient = _efficient_weights(rows, estimate.dense())
 
-    distance = pt.sum((efficient.root @ mean) ** 2)
+    distance = _squared_length(efficient.root, mean)
+    updated = UpdatedDistance(rule, len(rows))(moments[:, np.flatnonzero(efficient.used)])
     if weights == "cue" or not is_estimate:
-        distance = _updated_distance(moments[:, np.flatnonzero(efficient.used)], rule, len(rows))
+        distance = updated
     elif any(isinstance(variable, SharedVariable) for variable in inputs):
-        updated = _updated_distance(moments[:, np.flatnonzero(efficient.used)], rule, len(rows))
         distance = pt.switch(still_holds, distance, updated)
     return pm.Potential(name, -distance / 2, model=model)
+
+
+def _squared_length(root: np.ndarray, mean: Any) -> Any:
+    # Numba takes seconds to compile each matrix product, and far less for a sum.
+    return pt.sum((mean * root).sum(axis=1) ** 2)
 
 
 class _Evaluator:
@@ -188,7 +193,7 @@ def _reference_rows(
 
     # The weights depend on the order of the rows as well, when they are clustered or in time.
     signs = pt.cos(pt.arange(graph.shape[0], dtype="float64"))
-    change = signs @ graph - np.cos(np.arange(len(rows))) @ rows
+    change = (signs[:, None] * graph).sum(axis=0) - np.cos(np.arange(len(rows))) @ rows
     return rows, is_estimate, pt.all(pt.abs(change) <= 1e-8 * np.linalg.norm(rows, axis=0))
 
 
@@ -270,27 +275,3 @@ def _root_of(weights: Any, size: int) -> np.ndarray:
             f"{matrix.shape}."
         )
     return DenseWeights.from_matrix(matrix).root
-
-
-def _updated_distance(moments: Any, rule: CovarianceRule, n_rows: int) -> Any:
-    """Return n ḡᵀS⁻¹ḡ with S in the graph: `CovarianceRule`, written in PyTensor."""
-    total = moments.sum(axis=0)
-    rows = moments - total / moments.shape[0] if rule.center else moments
-    # Work in each column's own units, in which the result is the same.
-    scale = pytensor.gradient.disconnected_grad(pt.sqrt((rows**2).sum(axis=0)))
-    rows, total = rows / scale, total / scale
-    if rule.clusters is not None:
-        rows = pt.zeros((rule.count_units(n_rows), rows.shape[1]))[rule.clusters].inc(rows)
-    if rule.prewhite:
-        now, before = rows[1:], rows[:-1]
-        slopes = pt.linalg.solve(before.T @ before, before.T @ now, assume_a="pos")
-        rows, total = now - before @ slopes, total - total @ slopes
-    smoothed = rows
-    if rule.kind == "hac":
-        weights = lag_weights(rule.kernel, float(rule.bandwidth), n_rows)
-        full = convolve1d(rows.T, np.concatenate([weights[:0:-1], weights]), mode="full")
-        smoothed = full[:, len(weights) - 1 :][:, : rows.shape[0]].T
-    product = rows.T @ smoothed
-    factor = pt.linalg.cholesky((product + product.T) / 2)
-    distance = pt.sum(pt.linalg.solve_triangular(factor, total, lower=True) ** 2)
-    return pt.switch(pt.isnan(distance), np.inf, distance)

@@ -1,11 +1,13 @@
 import arviz as az
 import numpy as np
 import pymc as pm
+import pytensor
 import pytensor.tensor as pt
 import pytest
 
 import pymc_moments as pmm
 from examples import euler, mroz
+from pymc_moments.model.moment_distance import UpdatedDistance
 from pymc_moments.numerics.moment_covariance import CovarianceRule
 from tests.estimation.problems import linear_iv
 
@@ -33,6 +35,10 @@ def expected(here, there, rule=CovarianceRule()):  # noqa: B008
     return -mean @ np.linalg.solve(rule(there).dense(), mean) / 2
 
 
+def rule_of(options):
+    return CovarianceRule(**{key.replace("covariance", "kind"): x for key, x in options.items()})
+
+
 RULES = [
     {},
     {"center": False},
@@ -44,7 +50,7 @@ RULES = [
 
 @pytest.mark.parametrize("options", RULES)
 def test_fixed_and_updated_weights(options):
-    rule = CovarianceRule(**{key.replace("covariance", "kind"): x for key, x in options.items()})
+    rule = rule_of(options)
     estimate = pmm.gmm(rows, [0, 0], **options).params.to_numpy()
     for choice, there in [
         ({}, estimate),
@@ -55,12 +61,59 @@ def test_fixed_and_updated_weights(options):
         assert value == pytest.approx(expected(rows(POINT), rows(there), rule), rel=1e-6)
 
 
-def test_the_gradient_of_updated_weights():
-    model = build(weights="cue")
+def expected_gradient(rule, response=y):
+    def value(beta):
+        return expected(*[rows(beta, response)] * 2, rule)
+
+    return np.array([value(POINT + d) - value(POINT - d) for d in 1e-6 * np.eye(2)]) / 2e-6
+
+
+@pytest.mark.parametrize("options", RULES)
+def test_the_gradient_of_updated_weights(options):
+    model = build(weights="cue", **options)
     gradient = model.compile_dlogp(mode="FAST_COMPILE")({"beta": POINT}) + POINT / 100**2
-    steps = 1e-6 * np.eye(2)
-    changes = [expected(*[rows(POINT + d)] * 2) - expected(*[rows(POINT - d)] * 2) for d in steps]
-    np.testing.assert_allclose(gradient, np.array(changes) / 2e-6, rtol=1e-5)
+    np.testing.assert_allclose(gradient, expected_gradient(rule_of(options)), rtol=1e-5)
+
+
+@pytest.mark.parametrize("options", RULES)
+def test_the_graph_for_jax_agrees_with_numpy(options):
+    moments = pt.dmatrix()
+    node = UpdatedDistance(rule_of(options), len(y))(moments).owner
+    outputs = node.outputs + node.op.written_out(moments)
+    values = pytensor.function([moments], outputs, mode="FAST_COMPILE")(rows(POINT))
+    np.testing.assert_allclose(values[0], values[2])
+    np.testing.assert_allclose(values[1], values[3], atol=1e-10)
+
+
+def test_second_derivatives_of_updated_weights():
+    beta = pt.dvector()
+    distance = UpdatedDistance(CovarianceRule(), len(y))((y - X @ beta)[:, None] * Z)
+    gradient = pytensor.grad(distance, beta)
+    outputs = [gradient, pytensor.grad(gradient[0], beta)]
+    function, step = pytensor.function([beta], outputs, mode="FAST_COMPILE"), np.array([1e-6, 0])
+    change = function(POINT + step)[0] - function(POINT - step)[0]
+    np.testing.assert_allclose(function(POINT)[1], change / 2e-6, rtol=1e-5)
+
+
+@pytest.mark.parametrize("value", [0.0, np.nan, np.inf])
+def test_a_covariance_without_an_inverse_gives_an_infinite_distance(value):
+    moments = pt.constant(np.c_[y, np.full(len(y), value)])
+    assert UpdatedDistance(CovarianceRule(), len(y))(moments).eval(mode="FAST_COMPILE") == np.inf
+
+
+@pytest.mark.parametrize("mode", ["NUMBA", "JAX"])
+def test_hac_weights_on_changing_data_in_compiled_backends(mode):
+    if mode == "JAX":
+        pytest.importorskip("jax")
+    options = {"covariance": "hac", "bandwidth": 4.5}
+    rule, model = rule_of(options), build(response=lambda: pm.Data("y", y), **options)
+    logp = model.logp(model.potentials)
+    function = model.compile_fn([logp, pytensor.grad(logp, model.value_vars[0])], mode=mode)
+    assert function({"beta": POINT})[0] == pytest.approx(log_likelihood(build(**options)))
+    pm.set_data({"y": 3 * y}, model=model)
+    value, gradient = function({"beta": POINT})
+    assert value == pytest.approx(expected(*[rows(POINT, 3 * y)] * 2, rule))
+    np.testing.assert_allclose(gradient, expected_gradient(rule, 3 * y), rtol=1e-5)
 
 
 def test_a_weight_matrix():
@@ -150,14 +203,3 @@ def test_refusals(make, options, message):
         gaps = (y - X @ pm.Normal("beta", shape=2))[:, None] * Z
         with pytest.raises(ValueError, match=message):
             pmm.MomentLikelihood("iv", make(gaps), **options)
-
-
-def test_the_gradient_of_updated_hac_weights():
-    model = build(weights="cue", covariance="hac", bandwidth=4, prewhite=True)
-    gradient = model.compile_dlogp(mode="FAST_COMPILE")({"beta": POINT}) + POINT / 100**2
-    rule = CovarianceRule("hac", bandwidth=4, prewhite=True)
-    ahead, behind = ([rows(POINT + sign * d) for d in 1e-6 * np.eye(2)] for sign in (1, -1))
-    changes = [
-        expected(a, a, rule) - expected(b, b, rule) for a, b in zip(ahead, behind, strict=True)
-    ]
-    np.testing.assert_allclose(gradient, np.array(changes) / 2e-6, rtol=1e-5)
