@@ -11,10 +11,10 @@ import pymc as pm
 from pymc_moments.common import RandomSeed, check_choice, check_count, is_auto, progress_bar
 from pymc_moments.estimation.estimate import Estimate
 from pymc_moments.estimation.inference import LocalFit
-from pymc_moments.estimation.simulated_inference import NODE, j_test, linearise, widening
+from pymc_moments.estimation.simulated_inference import j_test, linearise
+from pymc_moments.estimation.simulated_intervals import error_factors
 from pymc_moments.estimation.simulated_sources import BareSimulator, SimulatedModel, Source
 from pymc_moments.numerics.distances import euclidean
-from pymc_moments.numerics.moment_covariance import reciprocal
 from pymc_moments.numerics.moment_steps import list_names
 from pymc_moments.numerics.simulated_region import choose_starts
 from pymc_moments.numerics.simulated_search import Effort, Search, Solution
@@ -291,16 +291,22 @@ def _conclude(
     runs = runs if len(runs) else features.sample
     observed, noise = search.targets.mean(axis=0), 1 / n_data_sets + 1 / len(runs)
 
-    def linearised(at: Solution) -> LocalFit:
+    def of_parameters(at: Solution) -> np.ndarray:
         probes = fitted.natural(at.slopes.probes.reshape(-1, len(point)))
-        of_parameters = at.slopes.along_axes(probes.reshape(2, len(point), -1))
-        return linearise(at, of_parameters, observed, runs.mean(axis=0), noise)
+        return at.slopes.along_axes(probes.reshape(2, len(point), -1))
+
+    def linearised(at: Solution) -> LocalFit:
+        return linearise(at, of_parameters(at), observed, runs.mean(axis=0), noise)
 
     local = linearised(solution)
-    if sides := search.noisier_and_quieter(solution, NODE / np.sqrt(n_data_sets)):
-        errors = np.array([linearised(side).std_errors for side in sides])
-        factors = widening(errors * reciprocal(np.nan_to_num(local.std_errors)))
-        local = replace(local, cov=local.cov * np.outer(factors, factors))
+    factors = error_factors(
+        search,
+        solution,
+        of_parameters(solution),
+        local.std_errors,
+        lambda at: linearised(at).std_errors,
+    )
+    local = replace(local, cov=local.cov * np.outer(factors, factors))
     names = [
         f"{source.name}: {name}" if len(fitted.sources) > 1 else name
         for source in fitted.sources

@@ -4,8 +4,6 @@ import math
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy import special
-from scipy.optimize.elementwise import find_root
 
 from pymc_moments.estimation.inference import ChiSquaredTest, LocalFit
 from pymc_moments.numerics.distances import euclidean
@@ -14,8 +12,6 @@ from pymc_moments.numerics.simulated_search import Solution
 
 # A p-value is extrapolated once fewer than this many simulated statistics exceed the observed.
 TAIL_COUNT = 20
-# The three-point Gauss-Hermite rule: nodes at plus and minus this, and at zero.
-NODE, NODE_WEIGHTS = math.sqrt(3), np.array([1, 1, 4]) / 6
 
 
 @dataclass(frozen=True, repr=False)
@@ -57,21 +53,6 @@ def j_test(solution: Solution, gap: np.ndarray, n_sim: int, df: int) -> Simulate
     held_out = (n - 2) * n**2 * own / ((n - 1) * np.maximum((n - 1) ** 2 - n * own, n))
     statistic = float(misfits[0] / (1 + 1 / n_sim))
     return SimulatedTest(statistic, df, tail=upper_tail(statistic, held_out / (1 + 1 / n)))
-
-
-def widening(ratios: np.ndarray) -> np.ndarray:
-    """Return the factors that make 95% intervals hold although the errors are themselves uncertain.
-
-    Student's quantiles do the like for a normal mean. `ratios` has shape (2, parameters): each
-    standard error at the two outer nodes, over that at the estimate.
-    """
-    ratios = np.nan_to_num(ratios, nan=1.0).clip(1 / 3, 3)
-
-    def excess_misses(factor: np.ndarray, *outer: np.ndarray) -> np.ndarray:
-        tails = [2 * special.ndtr(special.ndtri(0.025) * factor / ratio) for ratio in (*outer, 1)]
-        return np.tensordot(NODE_WEIGHTS, tails, 1) - 0.05
-
-    return np.maximum(find_root(excess_misses, (0.3, 3.1), args=tuple(ratios)).x, 1)
 
 
 def linearise(

@@ -19,8 +19,6 @@ from pymc_moments.numerics.simulated_region import Region, Simulate
 STEPS_PER_SLOPE = 6
 # Steps shorter than this many standard errors are not worth taking.
 NEGLIGIBLE = 0.01
-# Noise that changes by less than this share across a standard error counts as constant.
-STEADY_NOISE = 0.04
 
 
 @dataclass(frozen=True)
@@ -295,31 +293,11 @@ class Search:
         features = replace(solution.features, with_products=self.with_products)
         return self.descend(point, solution.axes, known, features)
 
-    def noisier_and_quieter(self, solution: Solution, distance: float) -> list[Solution]:
-        """Measure weights and slopes to either side, in the direction where the noise changes most.
-
-        Each point lies `distance` of its own standard errors from the solution. There are none if
-        the noise hardly changes.
-        """
-        slopes, point = solution.slopes, solution.point
-        strengths = np.where(slopes.resolved, slopes.strengths, np.inf)
-        trend = slopes.of_noise / strengths
-        if np.linalg.norm(trend) < STEADY_NOISE:
-            return []
-        unit, found = slopes.axes @ (trend / strengths) / np.linalg.norm(trend), []
-        for side in (0, 1):
-            stretch, there = 1.0, solution
-            for _ in range(3):
-                probe = self.region.probes(point, distance * stretch * unit[:, None])[side, 0]
-                if (features := self.features(probe)) is None:
-                    break
-                measured = self.slopes(probe, there.axes, features)
-                there = Solution(probe, self.resized(probe, measured), features, measured, True)
-                if not 0 < (reached := there.distance(point)) < 0.8 * distance or side:
-                    break
-                stretch *= min(distance / reached, 2)
-            found.append(there)
-        return found
+    def measured(self, point: np.ndarray, axes: np.ndarray) -> Solution | None:
+        """Measure weights and slopes at a point, without moving. None if it cannot be simulated."""
+        if not self.region.allows(point[None])[0] or (features := self.features(point)) is None:
+            return None
+        return Solution(point, axes, features, self.slopes(point, axes, features), False)
 
     def rounded(self, solution: Solution) -> Solution:
         """Fix integers at their nearest values, and refit the other coordinates around them."""

@@ -8,7 +8,8 @@ from scipy import optimize, stats
 import pymc_moments as pmm
 from benchmarks.models import RICKER
 from examples import influenza
-from pymc_moments.estimation.simulated_inference import upper_tail, widening
+from pymc_moments.estimation.simulated_inference import upper_tail
+from pymc_moments.estimation.simulated_intervals import half_width
 from pymc_moments.numerics.simulated_features import collapse_floors
 
 N = 100
@@ -293,9 +294,23 @@ def test_the_tail_beyond_the_simulations_continues_a_chi_squared_one():
         assert upper_tail(value, draws) == pytest.approx(stats.chi2.sf(value, 2), rel=0.15)
 
 
-def test_widened_intervals_hold_on_average_over_the_uncertain_error():
-    uncertainty = np.array([0.2, 0])
-    factors = widening(np.exp(np.sqrt(3) * np.outer([1, -1], uncertainty)))
-    errors = np.exp(np.outer(stats.norm.ppf((np.arange(1000) + 0.5) / 1000), uncertainty))
-    misses = 2 * stats.norm.sf(1.959964 * factors / errors).mean(axis=0)
-    np.testing.assert_allclose(misses, 0.05, atol=0.001)
+@pytest.mark.parametrize("variation", [0.0, 0.1, 0.25])
+def test_widened_intervals_for_a_scale_cover_exactly(variation):
+    """The estimate is θ (1 + variation Z), and its error is variation times the estimate."""
+    sides = [{d: 1 + sign * variation * d for d in (2.0, 3.9)} for sign in (1, -1)]
+    width, z = half_width(sides), stats.norm.ppf((np.arange(10_000) + 0.5) / 10_000)
+    assert np.mean(np.abs(z) < width * (1 + variation * z)) == pytest.approx(0.95, abs=3e-4)
+
+
+def test_errors_widen_for_a_scale_and_not_for_a_location_beside_it():
+    @pmm.batched
+    def simulate(rng, mu, scale):
+        noise = rng.standard_normal((len(mu), 2))
+        return np.c_[mu + noise[:, 0], scale * (1 + 0.25 * noise[:, 1])]
+
+    options = {"start": {"mu": 0, "scale": 1}, "bounds": {"scale": (0, None)}}
+    fit = fit_shift([3, 8], simulator=simulate, **options)
+    # Such an interval misses only below the truth, so it must do that 5% of the time.
+    one_sided = stats.norm.ppf(0.95)
+    error = 2 * one_sided / (1 - 0.25 * one_sided) / stats.norm.ppf(0.975)
+    np.testing.assert_allclose(fit.std_errors, [1, error], rtol=0.1)
