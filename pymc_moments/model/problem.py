@@ -15,6 +15,7 @@ from pytensor.compile import SharedVariable
 from pytensor.graph import Constant, Variable, ancestors, graph_replace, vectorize_graph
 from pytensor.graph.rewriting.basic import in2out
 from pytensor.graph.rewriting.utils import rewrite_graph
+from pytensor.tensor.random.basic import CategoricalRV
 from pytensor.tensor.type import TensorType
 
 from pymc_moments.common import RandomSeed
@@ -127,6 +128,16 @@ class Problem:
         """Whether a potential or an ordinary likelihood ties the space to other variables."""
         terms = [term for rv, term in self._terms.items() if rv not in self.model.free_RVs]
         return not set(self.context.variables).isdisjoint(ancestors(terms))
+
+    @property
+    def linear(self) -> np.ndarray:
+        """Which coordinates lie on a line, and are neither angles nor labels."""
+        linear = np.ones(self.space.size, bool)
+        for var, part in zip(self.space.variables, self.space.slices, strict=True):
+            rv = self.model.values_to_rvs[var]
+            angle = isinstance(self.model.rvs_to_transforms[rv], CircularTransform)
+            linear[part] = not (angle or isinstance(rv.owner.op, CategoricalRV))
+        return linear
 
     def data_changed(self) -> bool:
         """Tell whether ``pm.set_data`` has changed anything since this was built."""

@@ -37,12 +37,6 @@ class Space:
         self.discrete = np.repeat(np.array(self._whole, dtype=bool), sizes)
 
     @property
-    def circular(self) -> np.ndarray:
-        """Which coordinates are angles."""
-        angles = [var.name.endswith("_circular__") for var in self.variables]
-        return np.repeat(np.array(angles, dtype=bool), [prod(shape) for shape in self.shapes])
-
-    @property
     def names(self) -> list[str]:
         """A label for each coordinate."""
         stems = (var.name for var in self.variables)

@@ -1,5 +1,6 @@
 """Independence proposals that are efficient in the bulk and safe in the tails."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,15 +11,32 @@ from pymc_moments.numerics.weights import clip_largest, effective_size, log_sum,
 
 # Shares of the fitted bulk, of a much wider copy, and of the whole prior.
 SHARES = (0.9, 0.07, 0.03)
+# What earlier stages get on top of those.
+LADDER_SHARE = 0.3
 TAIL_DOF = 4.0
 # The draws that a chain should stand at one state, on average over the posterior.
 MEAN_HOLD = 1.2
 
 
-def defended(bulk: StudentMixture, broad: StudentMixture) -> StudentMixture:
-    """Add wide components, which bound the weights and keep every mode within reach."""
+def defended(
+    bulk: StudentMixture, broad: StudentMixture, stages: Sequence[StudentMixture] = ()
+) -> StudentMixture:
+    """Add wide components, which bound the weights and keep every mode within reach.
+
+    `stages` are fits at wider epsilons. They cover the long, thin tails that a sharp likelihood
+    often has, and that a few hundred particles cannot show.
+    """
     reach = 1 + 1.5 / np.sqrt(bulk.means.shape[1])
-    return blend([bulk, bulk.widened(reach, TAIL_DOF), broad], SHARES)
+    ladder = [stage.widened(1, TAIL_DOF) for stage in spaced(stages)]
+    return blend(
+        [bulk, bulk.widened(reach, TAIL_DOF), broad, *ladder],
+        [*SHARES, *(LADDER_SHARE / len(ladder) for _ in ladder)],
+    )
+
+
+def spaced(stages: Sequence[StudentMixture]) -> Sequence[StudentMixture]:
+    """Return up to six stages, evenly spaced back from the last."""
+    return stages[::-1][:: max(1, -(-len(stages) // 6))]
 
 
 def fit_bulk(

@@ -124,3 +124,9 @@ def widening(
     adjusted = adjust_by_mode(points, gaps, log_weights, True, rng)
     before, after = (weights @ (x - weights @ x) ** 2 for x in (points, adjusted))
     return np.sqrt(before / np.maximum(after, 1e-6 * before))
+
+
+def lies_beyond(gaps: np.ndarray, weights: np.ndarray, n_sd: float) -> np.ndarray:
+    """Mark the statistics whose observed value is over `n_sd` sd from the particles' mean."""
+    centre = weights @ gaps
+    return np.abs(centre) > n_sd * np.sqrt(weights @ (gaps - centre) ** 2)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from pymc_moments.common import is_auto, logger, warn
-from pymc_moments.numerics.regression import widening
+from pymc_moments.numerics.regression import lies_beyond, widening
 from pymc_moments.numerics.weights import effective_size, resample
 from pymc_moments.population.narrowing import dominant_tie
 from pymc_moments.population.results import Population
@@ -39,6 +39,13 @@ def report_inflation(population: Population, names: Sequence[str]) -> None:
     rows, counts = np.unique(resample(log_weights, MOST_PARTICLES, rng), return_counts=True)
     points = population.particles.points[rows]
     _, gaps = population.subset(rows).matches(rng)
+    if (unmatched := lies_beyond(gaps, counts / counts.sum(), 3)).any():
+        logger.warning(
+            "Even the closest simulations fall to one side of the observed statistics %s. Either the "
+            "model cannot match them, or it can only in a narrow region that the search missed.",
+            np.concatenate([lik.names for lik in likelihoods])[unmatched].tolist(),
+        )
+        return
     ratios = widening(points, gaps, np.log(counts), rng)
     if ratios.max() > REPORTED_WIDENING:
         logger.warning(

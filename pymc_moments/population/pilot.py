@@ -1,6 +1,7 @@
 """The pilot run, which settles scales, epsilon and `n_sim` once for all chains."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -8,6 +9,7 @@ from pymc_moments.common import check_count, logger, warn
 from pymc_moments.model.problem import Problem
 from pymc_moments.model.synthetic import SyntheticEstimator
 from pymc_moments.numerics.mixture import StudentMixture, blend
+from pymc_moments.numerics.proposals import defended, spaced
 from pymc_moments.numerics.regression import separate_modes
 from pymc_moments.numerics.weights import effective_size, normalise
 from pymc_moments.population.groups import Group, independent_groups
@@ -30,8 +32,8 @@ class Pilot:
     ----------
     bulk : StudentMixture
         A proposal fitted to the posterior.
-    ladder : StudentMixture
-        A proposal that covers every stage from the prior to the posterior.
+    stages : list of StudentMixture
+        Those fitted on the way from the prior.
     efficiency : float
         The effective samples expected of one proposal.
     starting_widths : list of float
@@ -44,11 +46,21 @@ class Pilot:
 
     group: Group
     bulk: StudentMixture
-    ladder: StudentMixture
+    stages: list[StudentMixture]
     efficiency: float
     starting_widths: list[float]
     has_modes: bool
     advice: str
+
+    @cached_property
+    def ladder(self) -> StudentMixture:
+        """A proposal for annealing, which covers every stage from the prior to the posterior."""
+        stages = [self.group.broad, *spaced(self.stages)]
+        return blend([*stages, self.bulk], [1] * len(stages) + [len(stages)])
+
+    def defended(self, bulk: StudentMixture) -> StudentMixture:
+        """Give a fit to the posterior its defensive tails."""
+        return defended(bulk, self.group.broad, self.stages)
 
 
 def run_pilots(problem: Problem, seed: int, budget: int | None) -> list[Pilot]:
@@ -62,7 +74,8 @@ def run_pilots(problem: Problem, seed: int, budget: int | None) -> list[Pilot]:
 def _run_pilot(group: Group, rng: np.random.Generator, budget: int | None) -> Pilot:
     has_synthetic = any(isinstance(lik, SyntheticEstimator) for lik in group.likelihoods)
     annealer = Annealer(group, rng, budget or (SYNTHETIC_BUDGET if has_synthetic else ABC_BUDGET))
-    stages = [group.broad, *(annealer.bulk for _ in annealer.run())]
+    for _ in annealer.run():
+        pass
     efficiency = annealer.efficiency * _share_left_at_final_widths(annealer)
     settings = [f"epsilon {lik.width:.3g} for {lik.name}" for lik in annealer.abc.values()]
     settings += [f"n_sim {lik.n_sim} for {lik.name}" for lik in annealer.synthetic.values()]
@@ -91,11 +104,15 @@ def _run_pilot(group: Group, rng: np.random.Generator, budget: int | None) -> Pi
                 f"standard deviation of {noise:.1f}, so chains will be stuck for long spells. Try "
                 f"n_sim={suggested}, or remove statistics that the model cannot match."
             )
-    stages = stages[:: -(-len(stages) // 6)]
-    ladder = blend([*stages, annealer.bulk], [1] * len(stages) + [len(stages)])
     widths = [max(annealer.typical.get(i, 0.0), width) for i, width in enumerate(annealer.widths)]
     return Pilot(
-        group, annealer.bulk, ladder, efficiency, widths, _has_modes(annealer), " or ".join(advice)
+        group,
+        annealer.bulk,
+        annealer.stages,
+        efficiency,
+        widths,
+        _has_modes(annealer),
+        " or ".join(advice),
     )
 
 

@@ -1,7 +1,7 @@
 """Weighted particles, and how those of several rounds of simulation are pooled."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -63,13 +63,33 @@ def concatenate(parts: Sequence[Particles]) -> Particles:
     )
 
 
-@dataclass
+@dataclass(eq=False)
 class Round:
     """The particles of one proposal that are still of use, out of `n_drawn`."""
 
     proposal: StudentMixture
     n_drawn: int
     particles: Particles
+    # Each round's proposal density at these particles; NaN where it was not yet needed.
+    _densities: dict["Round", np.ndarray] = field(default_factory=dict)
+
+    def keep(self, rows: np.ndarray) -> None:
+        """Discard all other particles."""
+        self.particles = self.particles[rows]
+        self._densities = {other: values[rows] for other, values in self._densities.items()}
+
+    def supplied_by(self, rounds: Sequence["Round"], rows: np.ndarray) -> Particles:
+        """Return some particles, with the supply of all the rounds together."""
+        self._densities = {r: self._densities[r] for r in rounds if r in self._densities}
+        chosen, supplies = self.particles[rows], []
+        for other in rounds:
+            if other not in self._densities:
+                self._densities[other] = np.full(len(self.particles), np.nan)
+            known = self._densities[other]
+            if len(new := rows[np.isnan(known[rows])]):
+                known[new] = other.proposal.log_density(self.particles.points[new])
+            supplies.append(np.log(other.n_drawn) + known[rows])
+        return replace(chosen, log_supply=np.logaddexp.reduce(supplies, axis=0))
 
 
 def gather(rounds: Sequence[Round], selections: Sequence[np.ndarray]) -> Particles:
@@ -78,7 +98,5 @@ def gather(rounds: Sequence[Round], selections: Sequence[np.ndarray]) -> Particl
     Dividing by the supply of all rounds together, whichever a particle came from, gives steadier
     weights than dividing by that of its own round.
     """
-    pooled = concatenate([r.particles[rows] for r, rows in zip(rounds, selections, strict=True)])
-    supplies = [np.log(r.n_drawn) + r.proposal.log_density(pooled.points) for r in rounds]
-    pooled.log_supply[:] = np.logaddexp.reduce(supplies, axis=0)
-    return pooled
+    pairs = zip(rounds, selections, strict=True)
+    return concatenate([round_.supplied_by(rounds, rows) for round_, rows in pairs])

@@ -13,7 +13,7 @@ from pymc.backends.arviz import coords_and_dims_for_inferencedata, find_constant
 from pymc_moments.common import check_choice, warn
 from pymc_moments.model.likelihoods import Discrepancy
 from pymc_moments.model.problem import Problem
-from pymc_moments.numerics.regression import adjust_by_mode
+from pymc_moments.numerics.regression import adjust_by_mode, lies_beyond
 from pymc_moments.numerics.weights import effective_size, log_sum, normalise, resample
 from pymc_moments.population.narrowing import below_tie
 from pymc_moments.population.pool import Particles
@@ -173,13 +173,13 @@ class Population:
         ridge: bool,
         rng: np.random.Generator,
     ) -> tuple[np.ndarray, np.ndarray]:
-        space = self.problem.space
-        continuous = ~space.discrete & ~space.circular & (np.ptp(points, axis=0) > 0)
+        weights = normalise(log_weights)
+        sd = np.sqrt(weights @ (points - weights @ points) ** 2)
+        # A count that spans many values is as good as continuous.
+        continuous = self.problem.linear & (sd > 2 * self.problem.space.discrete)
         if not continuous.any() or effective_size(log_weights) < 10:
             return points, log_weights
-        weights = normalise(log_weights)
-        centre = weights @ gaps
-        beyond = np.abs(centre) > 4 * np.sqrt(weights @ (gaps - centre) ** 2)
+        beyond = lies_beyond(gaps, weights, 4)
         if beyond.any():
             names = np.array([name for lik in self.likelihoods for name in lik.names])
             warn(

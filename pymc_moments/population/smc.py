@@ -56,6 +56,8 @@ class Annealer:
         All that carry weight at those widths.
     bulk, proposal : StudentMixture
         The fit to the particles, and the same with defensive tails.
+    stages : list of StudentMixture
+        The fits at earlier epsilons. Proposals of a synthetic likelihood are too dear for them.
     efficiency : float
         The effective samples that a draw from `proposal` is expected to give.
     closest, typical : dict
@@ -74,6 +76,7 @@ class Annealer:
         self.size = max(min(wanted, budget // (80 * self.cost)), 15 * group.size + 10)
         self.widths = [np.inf] * len(self.likelihoods)
         self.bulk = self.proposal = group.broad
+        self.stages: list[StudentMixture] = []
         self.rounds: list[Round] = []
         self.particles: Particles
         self.efficiency = 1.0
@@ -137,7 +140,7 @@ class Annealer:
         self.group.anchor(points[resample(clip_largest(log_weights, ANCHORS), ANCHORS, self.rng)])
         bulk = fit_bulk(points, log_weights, self.rng)
         self.bulk = widen_for_sampling(bulk, broad, points, log_weights, log_targets, self.rng)
-        self.proposal = defended(self.bulk, broad)
+        self.proposal = defended(self.bulk, broad, self.stages)
         self.efficiency = self._efficiency_at(self.widths, self._log_chances())
 
     @property
@@ -188,7 +191,7 @@ class Annealer:
         # A new scale could bring distant particles back, so they stay until the scale is final.
         if not any(likelihood.learns_scale for likelihood in self.abc.values()):
             for round_, rows in zip(self.rounds, selections, strict=True):
-                round_.particles = round_.particles[rows]
+                round_.keep(rows)
         while len(self.rounds) > 3 and len(selections.pop(0)) < 0.01 * total:
             del self.rounds[0]
 
@@ -218,7 +221,7 @@ class Annealer:
             log_weights = values + self.particles.log_prior - self.particles.log_supply
         size = effective_size(clip_largest(log_weights, int(self.size**0.5 / 2)))
         # A few close matches under a soft kernel are no outliers, so they must not be levelled.
-        return size if self.synthetic else min(size, effective_size(values))
+        return size if self.synthetic else min(size, 10 * effective_size(values))
 
     def _advance(self) -> None:
         """Narrow the likelihoods, refit the proposal, and settle what can now be settled."""
@@ -227,6 +230,8 @@ class Annealer:
         if self.widths == before and self._drawn_since_cut >= 30 * self.size:
             self.widths = self._below_ties()
         if self.widths != before:
+            if self._cuts and not self.synthetic:
+                self.stages.append(self.bulk)
             self._cuts += 1
             self._drawn_since_cut = 0
         self.refit()

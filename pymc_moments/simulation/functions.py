@@ -120,7 +120,7 @@ class UserFunctions:
 
     def run(self, params: Sequence[np.ndarray], streams: Streams, layout: Layout) -> np.ndarray:
         """Return the (rows, statistics) array of a block. Caught failures are rows of NaN."""
-        count = len(streams.starts)
+        count = streams.count
         # Overflow shows up as a counted failure; NumPy's warnings would only repeat that.
         with np.errstate(all="ignore"):
             if is_batched(self.simulator):
@@ -155,7 +155,7 @@ class UserFunctions:
     def _run_batched(
         self, params: Sequence[np.ndarray], streams: Streams, layout: Layout
     ) -> np.ndarray:
-        count = len(streams.starts)
+        count = streams.count
         try:
             data = self._simulate_batch(params, count, streams)
         except ShapeMismatch:

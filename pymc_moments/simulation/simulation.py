@@ -24,7 +24,7 @@ from pymc_moments.simulation.workers import workers_of
 _log = logging.getLogger("pymc.moments")
 
 # A block's data stay near the processor's cache, yet many rows share the cost of a NumPy call.
-BLOCK_ELEMENTS = 2**18
+BLOCK_ELEMENTS = 2**17
 BLOCK_ROWS = 4096
 # A simulator may skip its draws now and then, so judge `rng` unused only after this many.
 ROWS_TO_JUDGE_RNG = 50

@@ -7,7 +7,7 @@ import numpy as np
 
 from pymc_moments.model.likelihoods import ABCLikelihood
 from pymc_moments.numerics.mixture import StudentMixture, blend
-from pymc_moments.numerics.proposals import defended, fit_bulk
+from pymc_moments.numerics.proposals import fit_bulk
 from pymc_moments.population.pilot import Pilot
 from pymc_moments.steps.independence import AnnealingMove, ImportanceMove, IndependenceMove
 from pymc_moments.steps.local import RandomWalkMove
@@ -133,7 +133,7 @@ class GroupSampler:
             return
         walker.set_widths(self._final)
         self._stock = None
-        self._propose_from(defended(self._bulk, self.group.broad))
+        self._propose_from(self.pilot.defended(self._bulk))
         for _ in range(UPDATES_TO_FIND_A_HIT):
             self._move(1)
             if walker.alive:
@@ -194,4 +194,4 @@ class GroupSampler:
         points, counts = np.unique(points, axis=0, return_counts=True)
         bulk = fit_bulk(points, np.log(counts), self.rng).widened(1.3)
         # The pilot's fit stays in, in case the chain has not seen every mode.
-        return bulk, defended(blend([bulk, self.pilot.bulk], [0.8, 0.2]), self.group.broad)
+        return bulk, self.pilot.defended(blend([bulk, self.pilot.bulk], [0.8, 0.2]))

@@ -364,3 +364,19 @@ def test_angle_in_a_nested_model(fit):
     grid = np.linspace(-np.pi, np.pi, 2000)
     density = np.exp(np.cos(grid) - 2 * (np.cos(grid) + 1) ** 2)
     assert_moments(fit(model).posterior["angle"], *toys.grid_moments(grid, density))
+
+
+def test_adjustment_moves_counts_that_span_many_values():
+    with pm.Model() as model:
+        pmm.ABC("y", noisy(10), pm.DiscreteUniform("n", 0, 1000), observed=500.0, epsilon=100)
+    posterior = sample_abc(model, adjust="linear").posterior
+    assert posterior["n"].dtype.kind == "i"
+    # Spreading an integer over its interval and rounding it again each add 1/12 to the variance.
+    assert_moments(posterior["n"], 500, np.sqrt(100 + 1 / 6))
+
+
+def test_data_that_no_simulation_matches_are_reported(caplog):
+    with pm.Model() as model:
+        pmm.ABC("y", noisy(0.05), pm.Normal("theta") ** 2, observed=-0.5)
+    sample_abc(model, 200)
+    assert "to one side of the observed statistics ['statistic']" in caplog.text
