@@ -32,7 +32,6 @@ def test_a_wrapped_exception_unpickles_as_itself():
     assert isinstance(error, KeyError)
 
 
-@pytest.mark.filterwarnings("ignore:.*RandomVariable:DeprecationWarning")
 def test_simulator_still_holds_its_log_kernel():
     rv = pm.Simulator.dist(lambda rng, size: 0.0, distance="laplace")
     assert internals.log_kernel_of(type(rv.owner.op)) is simulator.laplace

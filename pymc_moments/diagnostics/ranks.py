@@ -124,7 +124,7 @@ def _table_ranks(
             f"keep={keep} leaves {max(count, 0)} of {len(statistics):,} usable rows, and "
             f"{n_tests} tests need at least {FEWEST_KEPT} each. Raise keep, or simulate more."
         )
-    problem = table._problem
+    problem = table.problem
     points = problem.points(table.parameters, rng)[usable]
     varies = np.ptp(points, axis=0) > 0
     points, moved = points[:, varies], ~problem.space.discrete[varies]

@@ -34,6 +34,14 @@ def defended(
     )
 
 
+def around(points: np.ndarray, bulk: StudentMixture) -> StudentMixture:
+    """Search near each point, on several scales below that of `bulk`."""
+    scales = np.tile(10.0 ** -np.arange(1, 5), len(points))
+    factors = scales[:, None, None] * np.diag(np.sqrt(bulk.variance))
+    even = np.ones(len(scales))
+    return StudentMixture(even / even.sum(), np.repeat(points, 4, axis=0), factors, TAIL_DOF * even)
+
+
 def spaced(stages: Sequence[StudentMixture]) -> Sequence[StudentMixture]:
     """Return up to six stages, evenly spaced back from the last."""
     return stages[::-1][:: max(1, -(-len(stages) // 6))]

@@ -41,8 +41,8 @@ def report_inflation(population: Population, names: Sequence[str]) -> None:
     _, gaps = population.subset(rows).matches(rng)
     if (unmatched := lies_beyond(gaps, counts / counts.sum(), 3)).any():
         logger.warning(
-            "Even the closest simulations fall to one side of the observed statistics %s. Either the "
-            "model cannot match them, or it can only in a narrow region that the search missed.",
+            "Even the closest simulations fall to one side of the observed statistics %s. Either "
+            "the model cannot match them, or it can only in a narrow region that the search missed.",
             np.concatenate([lik.names for lik in likelihoods])[unmatched].tolist(),
         )
         return

@@ -12,14 +12,12 @@ from pymc_moments.model.likelihoods import ABCLikelihood
 from pymc_moments.model.problem import Problem
 from pymc_moments.model.recording import Origin
 from pymc_moments.model.synthetic import SyntheticEstimator
+from pymc_moments.numerics.mixture import StudentMixture
 from pymc_moments.numerics.proposals import defended, fit_bulk, widen_for_sampling
 from pymc_moments.numerics.weights import clip_largest, effective_size, log_sum, resample
+from pymc_moments.population.epsilon import EpsilonRule
 from pymc_moments.population.groups import ANCHORS, Group
 from pymc_moments.population.narrowing import (
-    below_tie,
-    dominant_tie,
-    first_true,
-    lowest_hit_rate,
     narrow,
 )
 from pymc_moments.population.noise import Tuner
@@ -78,14 +76,15 @@ class Annealer:
         self.bulk = self.proposal = group.broad
         self.stages: list[StudentMixture] = []
         self.rounds: list[Round] = []
+        self.rule = EpsilonRule(self)
         self.particles: Particles
         self.efficiency = 1.0
         self.closest = dict.fromkeys(self.abc, np.inf)
         self.typical = dict.fromkeys(self.abc, 0.0)
         self.tuners = [Tuner(self, index, lik) for index, lik in self.synthetic.items()]
         self._spent_before = group.problem.n_simulations
-        self._fewest = 2 * group.size + 3
-        self._cuts = self._drawn_since_cut = 0
+        self.fewest = 2 * group.size + 3
+        self.cuts = self.drawn_since_cut = 0
         self._first_outcomes: list[np.ndarray] = []
 
     @property
@@ -118,15 +117,15 @@ class Annealer:
             tuner.start()
         count = (1 if self.synthetic else 2) * GROWTH * self.size
         for _ in range(200 + 20 * self.group.size):
-            if (count := min(count, self._affordable)) < 1:
+            if (count := min(count, self.affordable)) < 1:
                 break
-            self._add_round(count)
-            if len(self.particles) >= self._fewest:
+            self.add_round(count)
+            if len(self.particles) >= self.fewest:
                 self._advance()
             elif len(self.particles) == 0 and self.spent >= SIMULATIONS_TO_GIVE_UP:
                 break
             yield
-            if self.arrived and self.rounds and self._steady_size(self.widths) >= 0.8 * self.size:
+            if self.arrived and self.rounds and self.steady_size(self.widths) >= 0.8 * self.size:
                 break
             count = self._next_count(count)
         self._conclude()
@@ -134,26 +133,23 @@ class Annealer:
     def refit(self) -> None:
         """Fit the proposal to the particles at the present widths."""
         points, log_weights = self.particles.points, self.log_weights()
-        if (log_weights > -np.inf).sum() < self._fewest:
+        if (log_weights > -np.inf).sum() < self.fewest:
             return
         broad, log_targets = self.group.broad, log_weights + self.particles.log_supply
         self.group.anchor(points[resample(clip_largest(log_weights, ANCHORS), ANCHORS, self.rng)])
         bulk = fit_bulk(points, log_weights, self.rng)
         self.bulk = widen_for_sampling(bulk, broad, points, log_weights, log_targets, self.rng)
         self.proposal = defended(self.bulk, broad, self.stages)
-        self.efficiency = self._efficiency_at(self.widths, self._log_chances())
+        self.efficiency = self.efficiency_at(self.widths, self.log_chances())
 
     @property
-    def _automatic(self) -> list[int]:
-        return [index for index, likelihood in self.abc.items() if likelihood.width is None]
-
-    @property
-    def _affordable(self) -> int:
+    def affordable(self) -> int:
         """The most particles that a round may have, for the budget and for memory."""
         held = self.group.size + sum(lik.n_sim * len(lik.names) for lik in self.abc.values())
         return min(self.left // self.cost, max(POOL_ELEMENTS // held, self.size))
 
-    def _add_round(self, count: int) -> None:
+    def add_round(self, count: int) -> None:
+        """Simulate draws from the proposal, and pool them with the earlier ones."""
         points = self.proposal.draw(count, self.rng)
         log_prior = self.group.log_prior(points)
         inside = log_prior > -np.inf
@@ -165,7 +161,7 @@ class Annealer:
         particles = Particles(points, log_prior, np.zeros(len(points)), outcomes, scores)
         self.rounds.append(Round(self.proposal, count, particles))
         self._first_outcomes = self._first_outcomes or [found[:200].copy() for found in outcomes]
-        self._drawn_since_cut += count
+        self.drawn_since_cut += count
         for index, likelihood in self.abc.items():
             if likelihood.learns_scale:
                 self._rescale(index, likelihood)
@@ -214,10 +210,10 @@ class Annealer:
                 hard = likelihood.settings.kernel == "uniform"
                 self.widths[index] = float(new if hard else width * new / old)
 
-    def _steady_size(self, widths: list[float]) -> float:
+    def steady_size(self, widths: list[float]) -> float:
         """Return an effective sample size that a few huge weights cannot ruin."""
         log_weights = values = self.particles.log_likelihood(self.likelihoods, widths)
-        if self.group.proper or self._cuts:  # weights under a flat prior have no mean
+        if self.group.proper or self.cuts:  # weights under a flat prior have no mean
             log_weights = values + self.particles.log_prior - self.particles.log_supply
         size = effective_size(clip_largest(log_weights, int(self.size**0.5 / 2)))
         # A few close matches under a soft kernel are no outliers, so they must not be levelled.
@@ -226,124 +222,46 @@ class Annealer:
     def _advance(self) -> None:
         """Narrow the likelihoods, refit the proposal, and settle what can now be settled."""
         before, scores = self.widths, self.particles.scores
-        self.widths = narrow(self.likelihoods, scores, before, self._steady_size, self.size)
-        if self.widths == before and self._drawn_since_cut >= 30 * self.size:
-            self.widths = self._below_ties()
+        self.widths = narrow(self.likelihoods, scores, before, self.steady_size, self.size)
+        if self.widths == before and self.drawn_since_cut >= 30 * self.size:
+            self.widths = self.rule.below_ties()
         if self.widths != before:
-            if self._cuts and not self.synthetic:
+            if self.cuts and not self.synthetic:
                 self.stages.append(self.bulk)
-            self._cuts += 1
-            self._drawn_since_cut = 0
+            self.cuts += 1
+            self.drawn_since_cut = 0
         self.refit()
-        if self._automatic and self._cuts:
-            self._settle_epsilons(before)
+        if self.rule.open and self.cuts:
+            self.rule.review(before)
         for tuner in self.tuners:
             tuner.advance()
 
-    def _below_ties(self) -> list[float]:
-        """Return widths that step off any plateau, though few particles may be left."""
-        widths = list(self.widths)
-        for index, likelihood in self.abc.items():
-            distances = self.particles.scores[index]
-            widths[index] = below_tie(likelihood, distances, widths[index], self._fewest)
-        return widths
-
-    def _leaves_plateau(self, floor: float) -> bool:
-        """Work ten times harder before settling on a tie, which may span the whole prior."""
-        scores, on_tie = self.particles.scores, self.widths
-        if not any(dominant_tie(self.abc[i], scores[i], on_tie[i]) for i in self._automatic):
-            return False
-        if (below := self._below_ties()) == on_tie:
-            return self._drawn_since_cut * floor < 10 * self.size
-        self.widths, self._drawn_since_cut = below, 0
-        self.refit()
-        if self._hit_rate(below, self._log_chances()) < floor / 10:
-            self.widths = on_tie
-            self.refit()
-        return self.widths == below
-
-    def _log_chances(self) -> np.ndarray:
+    def log_chances(self) -> np.ndarray:
         """Return weights that turn the particles into draws from the present proposal."""
         return self.proposal.log_density(self.particles.points) - self.particles.log_supply
 
-    def _efficiency_at(self, widths: Sequence[float], log_chances: np.ndarray) -> float:
+    def efficiency_at(self, widths: Sequence[float], log_chances: np.ndarray) -> float:
+        """Return the effective samples that one draw would give at these widths."""
         log_weights = clip_largest(self.log_weights(widths), 3)
         log_efficiency = 2 * log_sum(log_weights) - log_sum(2 * log_weights - log_chances)
         return float(np.exp(np.clip(log_efficiency, -20, 0)))
 
-    def _log_kernel(self, particles: Particles, widths: Sequence[float]) -> np.ndarray:
-        values = [self.abc[i].log_value(particles.scores[i], widths[i]) for i in self._automatic]
-        return np.sum(values, axis=0)
-
-    def _hit_rate(self, widths: Sequence[float], log_chances: np.ndarray) -> float:
-        """Return (E K)² / E K² for automatic epsilons: with a hard kernel, the share of hits."""
-        log_kernel = self._log_kernel(self.particles, widths)
-        first, second = (log_sum(power * log_kernel + log_chances) for power in (1, 2))
-        return float(np.exp(2 * first - second)) if first > -np.inf else 0.0
-
-    def _latest_hit_rate(self, widths: Sequence[float]) -> float:
-        latest = self.rounds[-1]
-        return effective_size(self._log_kernel(latest.particles, widths)) / latest.n_drawn
-
-    def _lowest_rate(self) -> float:
-        if self.reserve is not None:
-            left = max(self.budget - self.spent, 1) / self.cost
-            return max(self.reserve - self.size, 1) / left
-        n_statistics = sum(len(self.abc[index].names) for index in self._automatic)
-        # A simulator that mostly fails must not be mistaken for a small epsilon.
-        succeeded = self._latest_hit_rate([np.inf] * len(self.widths))
-        return lowest_hit_rate(n_statistics) * max(succeeded, 1e-3)
-
-    def _settle_epsilons(self, before: list[float]) -> None:
-        """Fix the automatic epsilons once hits grow too rare, or nothing is left to gain."""
-        automatic, floor, log_chances = self._automatic, self._lowest_rate(), self._log_chances()
-        rate = self._hit_rate if self.reserve is None else self._efficiency_at
-        if self.reserve is None and len(automatic) < len(self.likelihoods):
-            # The pool lacks the hits that other likelihoods ruled out.
-            seen = self._hit_rate(before, log_chances) / max(self._latest_hit_rate(before), 1e-9)
-            floor *= min(seen, 1.0)
-        hits = self._log_kernel(self.particles, self.widths) > -9
-        exact = hits.any() and not any(self.particles.scores[i][hits].any() for i in automatic)
-        centre = np.abs(self.bulk.weights @ self.bulk.means)
-        collapsed = (np.sqrt(self.bulk.variance) < 1e-10 * centre).any()
-        stalled = self._drawn_since_cut * floor >= self.size
-        hopeless = self._drawn_since_cut * floor >= 10 * self.size
-        if not (hopeless or exact) and self._steady_size(self.widths) < self.size / 2:
-            return  # a proposal fitted to so few particles says little about the hit rate
-        if rate(self.widths, log_chances) < floor:
-            widest = list(self.widths)
-            for index in automatic:
-                distances = self.particles.scores[index]
-                widest[index] = min(before[index], distances[distances < np.inf].max())
-            path = np.array(self.widths) + np.linspace(0, 1, 1024)[:, None] ** 2 * np.nan_to_num(
-                np.subtract(widest, self.widths)
-            )
-            step = first_true(lambda i: rate(path[i].tolist(), log_chances) >= floor, len(path))
-            self.widths = path[step].tolist()
-            self.refit()
-        elif not (exact or collapsed or stalled or self._cuts >= 40 + 20 * self.group.size):
-            return
-        if self._leaves_plateau(floor):
-            return
-        for index in automatic:
-            self.abc[index].width, self.abc[index].learns_scale = self.widths[index], False
-
     def _next_count(self, previous: int) -> int:
         """Return the size of the next round."""
-        if len(self.particles) < self._fewest:
+        if len(self.particles) < self.fewest:
             return 2 * previous
-        held = min(self._steady_size(self.widths), self.size) if self.rounds else 0
+        held = min(self.steady_size(self.widths), self.size) if self.rounds else 0
         count = ((1.2 if self.arrived else GROWTH) * self.size - held) / self.efficiency
-        if self._automatic and self.rounds:
-            count = min(count, self.size / self._lowest_rate())
+        if self.rule.open and self.rounds:
+            count = min(count, self.size / self.rule.lowest_rate())
         # Ties among distances can hold epsilon up for long, so such rounds grow geometrically.
-        count = max(count, self._drawn_since_cut / 2, self.size)
+        count = max(count, self.drawn_since_cut / 2, self.size)
         # No round takes the lion's share, since a better proposal may follow it.
         return int(
             min(
                 count,
                 2 * self.spent / self.cost + 10 * self.size,
-                max(self._affordable / 2, self.size),
+                max(self.affordable / 2, self.size),
             )
         )
 

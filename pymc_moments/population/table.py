@@ -106,7 +106,7 @@ class ReferenceTable:
         self.observed = (
             None if observed is None else self._labelled(observed, list(self.statistics))
         )
-        self._problem = Problem(model or _range_model(self.parameters))
+        self.problem = Problem(model or _range_model(self.parameters))
 
     def __len__(self) -> int:
         return len(self.statistics)
@@ -187,7 +187,7 @@ class ReferenceTable:
                 lambda w: effective_size(particles.log_likelihood([measure], w)),
                 hits,
             )
-        population = Population(self._problem, [measure], widths, particles, len(self))
+        population = Population(self.problem, [measure], widths, particles, len(self))
         if keep is None:
             population = population.below_ties()
             report_ties(population)
@@ -284,7 +284,7 @@ class ReferenceTable:
     ) -> Particles:
         outcomes = self.statistics[names].to_numpy(copy=True)[:, None]
         outcomes[~np.isfinite(outcomes).all(axis=(1, 2))] = np.nan
-        points = self._problem.points(self.parameters, rng)
+        points = self.problem.points(self.parameters, rng)
         if not np.isfinite(points).all():
             raise ValueError("Some parameters in the table lie outside the model's priors.")
         if measure.learns_scale:
@@ -304,12 +304,8 @@ def _range_model(parameters: Mapping[str, np.ndarray]) -> pm.Model:
                 continue
             margin = np.where(high > low, high - low, 1.0) / len(values)
             lower = np.where(low > 0, np.maximum(low - margin, 0), low - margin)
-            pm.Flat(
-                name,
-                shape=shape,
-                transform=Interval(lower, high + margin),
-                initval=(low + high) / 2,
-            )
+            bounds = Interval(bounds_fn=lambda *_, ends=(lower, high + margin): ends)
+            pm.Flat(name, shape=shape, transform=bounds, initval=(low + high) / 2)
     return model
 
 

@@ -62,7 +62,7 @@ def training_set(
 
     names = tuple(table.statistics)
     summary, layout = None, Layout(None, ((len(names),),), names)
-    chosen, problem = list(table.parameters), table._problem
+    chosen, problem = list(table.parameters), table.problem
     if [lik.simulation.names for lik in problem.likelihoods] == [names]:
         simulation = problem.likelihoods[0].simulation
         summary, layout = simulation.functions.summary, simulation.layout
@@ -102,7 +102,7 @@ def scalar_columns(values: Mapping[str, np.ndarray]) -> pd.DataFrame:
 def _with_rows_near(
     table: ReferenceTable, near: Any, count: int, executor: Any, rng: np.random.Generator
 ) -> ReferenceTable:
-    problem = Problem(table._problem.model, executor=executor)
+    problem = Problem(table.problem.model, executor=executor)
     mixture, group = proposal_from(problem, near, rng)
     points = group.complete(mixture.draw(4 * count, rng))
     points = points[problem.log_density(points) > -np.inf][:count]

@@ -287,7 +287,6 @@ def old_model(**options):
     return model
 
 
-@pytest.mark.filterwarnings("ignore:.*RandomVariable:DeprecationWarning")
 class TestFromSimulator:
     def test_posterior_is_right(self):
         old = old_model(sum_stat="mean", epsilon=0.1)

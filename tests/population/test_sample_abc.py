@@ -324,6 +324,13 @@ class TestReferenceTable:
         with pytest.raises(ValueError, match=r"lacks finite values for .*'count'"):
             table.sample(observed={"total": 3})
 
+    def test_own_table_of_a_vector_parameter(self):
+        rng = np.random.default_rng(0)
+        theta = rng.normal(0, 3, (50_000, 2))
+        table = pmm.ReferenceTable({"theta": theta}, rng.normal(theta, 0.5))
+        idata = table.sample(observed=[1, -1], keep=0.02, adjust="linear", random_seed=1)
+        assert_moments(idata.posterior["theta"], *toys.normal_posterior(np.array([1, -1]), 0.25))
+
     def test_table_too_large_for_memory(self):
         with pytest.raises(ValueError, match="the limit is"):
             pmm.reference_table(10**10, model=toy())
@@ -380,3 +387,20 @@ def test_data_that_no_simulation_matches_are_reported(caplog):
         pmm.ABC("y", noisy(0.05), pm.Normal("theta") ** 2, observed=-0.5)
     sample_abc(model, 200)
     assert "to one side of the observed statistics ['statistic']" in caplog.text
+
+
+@pytest.mark.parametrize("fit", [sample_abc, toys.sample])
+def test_epsilon_leaves_a_noisy_plateau(fit):
+    with pm.Model() as model:
+        pmm.ABC("y", noisy(0.03), pm.math.sigmoid(pm.Normal("logit", 0, 1000)), observed=0.3)
+    grid = np.linspace(-3, 1, 2000)
+    exact = toys.grid_moments(grid, stats.norm.pdf(0.3, special.expit(grid), 0.03))
+    assert_moments(fit(model).posterior["logit"], *exact)
+
+
+def test_narrow_basin_that_matches_beats_a_broad_one_that_does_not():
+    with pm.Model() as model:
+        theta = pm.Uniform("theta", -10, 10)
+        level = pm.math.minimum(0.3 + 0.2 * abs(theta + 5), 100 * abs(theta - 5))
+        pmm.ABC("y", noisy(0.05), level, observed=0.0)
+    assert_moments(sample_abc(model).posterior["theta"], 5, 0.0005)
