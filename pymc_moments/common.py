@@ -15,6 +15,8 @@ type RandomSeed = int | np.random.Generator | np.random.SeedSequence | None
 # A child of PyMC's logger, so that it is shown and silenced along with PyMC's own messages.
 logger = logging.getLogger("pymc.moments")
 
+MOST_NUMBERS = 2**29
+
 
 class MomentsWarning(UserWarning):
     """A result may not mean what it seems to. The message says why and what to change.
@@ -50,6 +52,14 @@ def check_count(name: str, value: Any, minimum: int = 1) -> int:
     if not (is_number and float(value).is_integer() and value >= minimum):
         raise ValueError(f"{name} must be a whole number of at least {minimum}, got {value!r}.")
     return int(value)
+
+
+def check_fits(numbers: float, what: str, remedy: str) -> None:
+    """Refuse a request whose arrays alone would take over 4 GB."""
+    if numbers > MOST_NUMBERS:
+        raise ValueError(
+            f"{what} would hold {numbers:,.0f} numbers, and the limit is {MOST_NUMBERS:,}. {remedy}"
+        )
 
 
 def progress_bar(show: bool) -> Progress:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pymc_moments.common import check_choice, check_count, is_auto
+from pymc_moments.common import check_choice, check_count, check_fits, is_auto
 from pymc_moments.model.synthetic import SyntheticEstimator
 from pymc_moments.numerics.distances import NORMS, decorrelation, robust_scale, trimmed_covariance
 from pymc_moments.numerics.kernels import KERNELS, log_mean_kernel
@@ -168,6 +168,11 @@ class ABCLikelihood(Discrepancy):
         super().__init__(name, simulation.names, simulation.observed, settings)
         self.simulation = simulation
         self.n_sim = int(settings.n_sim)
+        check_fits(
+            1000 * self.n_sim * len(self.names),
+            f"A thousand particles with n_sim={self.n_sim:,} and {len(self.names):,} statistics",
+            "Give a summary with fewer statistics, or a smaller n_sim.",
+        )
 
     def outcomes(self, statistics: np.ndarray) -> np.ndarray:
         """Keep the (rows, n_sim, statistics) array whole, since scales may change."""

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from pymc_moments.common import check_choice, check_count, is_auto, warn
+from pymc_moments.common import check_choice, check_count, check_fits, is_auto, warn
 from pymc_moments.numerics import synthetic
 from pymc_moments.numerics.copula import semiparametric
 from pymc_moments.numerics.mismatch import fit_inflation, forgiving
@@ -89,6 +89,11 @@ class SyntheticEstimator:
         self.least_automatic = max(self._floor, self.fewest + 9)
         self.n_sim = self.least_automatic if is_auto(settings.n_sim) else int(settings.n_sim)
         self._kept: np.ndarray | slice = slice(None)
+        check_fits(
+            3 * max(self.n_sim, n_statistics) * n_statistics,
+            f"One estimate from {self.n_sim:,} simulations of {n_statistics:,} statistics",
+            "Give a summary with fewer statistics, or a smaller n_sim.",
+        )
         if self.n_sim < self.fewest:
             other = " estimator='shrinkage' needs fewer." if self.fewest > 20 else ""
             raise ValueError(

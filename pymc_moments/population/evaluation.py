@@ -7,7 +7,7 @@ import numpy as np
 import pymc as pm
 from pytensor.graph import ancestors
 
-from pymc_moments.common import RandomSeed, check_count
+from pymc_moments.common import RandomSeed, check_count, check_fits
 from pymc_moments.model import graph
 from pymc_moments.model.likelihoods import Likelihood
 from pymc_moments.model.problem import Problem
@@ -58,6 +58,7 @@ def log_likelihood(
     """
     model = pm.modelcontext(model)
     n_repeats = check_count("n_repeats", n_repeats)
+    check_fits(n_repeats, "The result", "Use a smaller n_repeats.")
     variables = graph.require_simulator_likelihoods(model)
     arguments = [_arguments(model, variable, point) for variable in variables]
     rng = np.random.default_rng(random_seed)

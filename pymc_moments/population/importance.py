@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from pymc_moments.common import check_fits
 from pymc_moments.model.likelihoods import ABCLikelihood
 from pymc_moments.model.problem import Problem
 from pymc_moments.model.recording import Origin
@@ -53,6 +54,7 @@ class Collector:
         self.closest = [np.inf] * len(widths)
         self.cost = sum(likelihood.n_sim for likelihood in self.likelihoods)
         held = problem.space.size + sum(lik.n_sim * len(lik.names) for lik in self.likelihoods)
+        check_fits(3 * draws * (held + 3), f"{draws:,} draws and their particles", "Ask for fewer.")
         self._largest = max(1, min(LARGEST_BATCH, BATCH_ELEMENTS // held))
         self._capacity = max(min(CAPACITY, 4 * BATCH_ELEMENTS // held), 10 * draws)
         # Supplies are for one draw until the number of draws is known.

@@ -42,7 +42,7 @@ def report_inflation(population: Population, names: Sequence[str]) -> None:
     if (unmatched := lies_beyond(gaps, counts / counts.sum(), 3)).any():
         logger.warning(
             "Even the closest simulations fall to one side of the observed statistics %s. Either "
-            "the model cannot match them, or it can only in a narrow region that the search missed.",
+            "the model cannot match them, or only in a narrow region that the search missed.",
             np.concatenate([lik.names for lik in likelihoods])[unmatched].tolist(),
         )
         return
@@ -52,6 +52,6 @@ def report_inflation(population: Population, names: Sequence[str]) -> None:
             "The automatic epsilon leaves the posterior of %s at least %.0f%% wider than epsilon 0 "
             "would, because closer matches are too rare. Use fewer statistics, "
             "pmm.SyntheticLikelihood, or pmm.sample_abc(adjust='linear').",
-            names[ratios.argmax()],
+            names[int(ratios.argmax())],
             100 * (ratios.max() - 1),
         )

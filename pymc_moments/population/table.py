@@ -10,7 +10,7 @@ import pymc as pm
 import xarray as xr
 from pymc.distributions.transforms import Interval
 
-from pymc_moments.common import RandomSeed, check_count, progress_bar, warn
+from pymc_moments.common import RandomSeed, check_count, check_fits, progress_bar, warn
 from pymc_moments.model import graph
 from pymc_moments.model.likelihoods import ABCSettings, Discrepancy
 from pymc_moments.model.problem import Problem
@@ -28,7 +28,6 @@ from pymc_moments.simulation.store import StorePath
 from pymc_moments.simulation.streams import new_key
 
 FORMAT = "pymc_moments reference table 1"
-MOST_ELEMENTS = 2**29
 BATCH = 20_000
 
 
@@ -358,11 +357,11 @@ def reference_table(
         )
     (likelihood,) = problem.likelihoods
     names, observed = likelihood.simulation.names, likelihood.simulation.observed
-    if (elements := n_simulations * (problem.space.size + len(names))) > MOST_ELEMENTS:
-        raise ValueError(
-            f"The table would hold {elements:,} numbers, and the limit is {MOST_ELEMENTS:,}. Use "
-            "fewer simulations or statistics, or pmm.sample_abc, which keeps only the hits."
-        )
+    check_fits(
+        n_simulations * (problem.space.size + len(names)),
+        "The table",
+        "Use fewer simulations or statistics, or pmm.sample_abc, which keeps only the hits.",
+    )
     parts = []
     with problem.running(random_seed) as rng, progress_bar(progressbar) as bar:
         task = bar.add_task("Reference table", total=n_simulations, status="")

@@ -83,6 +83,11 @@ def test_log_likelihood_takes_natural_or_transformed_values_and_constants():
         ({"scale": [1, 2, 3]}, "3 values for 1 statistic"),
         ({"scale": 0}, "positive"),
         ({"n_sim": 0}, "n_sim"),
+        ({"n_sim": 10**9}, "the limit is"),
+        (
+            {"kind": pmm.SyntheticLikelihood, "summary": None, "observed": np.ones(50_000)},
+            "limit is",
+        ),
         ({"record": "both"}, "Choose from"),
         ({"observed": None}, "must be data"),
         ({"observed": ["a", "b"]}, "not an array of numbers"),

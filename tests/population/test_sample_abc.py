@@ -244,6 +244,7 @@ def test_seed_decides_the_draws(method):
         ({"keep": 5, "method": "rejection"}, "share"),
         ({"proposal": {}}, "method='importance'"),
         ({"n_simulations": 0}, "n_simulations"),
+        ({"draws": 10**10}, "the limit is"),
     ],
 )
 def test_bad_options(options, message):
