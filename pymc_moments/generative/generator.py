@@ -32,7 +32,8 @@ class FittedGenerator:
     params : nest of arrays
         The fitted parameters. With your own generator they are laid out like ``start``.
     history : pandas.DataFrame
-        For each round of training, the moment ``loss`` and the classifier's ``accuracy``.
+        For each round of training, the moment ``loss`` and the classifier's ``accuracy``, which
+        is NaN while the classifier is untrained.
     n_moments : int
         How many moments were matched.
 

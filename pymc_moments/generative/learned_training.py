@@ -75,6 +75,15 @@ def strides(draw: Draw, params: Params, noise: jax.Array, context: Any) -> jax.A
     return jnp.sum(slopes**2 / len(noise), axis=tuple(range(slopes.ndim - 1))) ** -0.5
 
 
+def is_ready_to_learn(losses: list[float], n_rounds: int) -> bool:
+    """Say whether the untrained moments are matched, or have had a third of the rounds.
+
+    They spread a network's output over all the data. A classifier trained sooner rewards piling
+    rows on the first clusters found, and the others then fill only by a trickle across the gaps.
+    """
+    return len(losses) >= n_rounds // 3 or any(loss < losses[0] / 10 for loss in losses)
+
+
 def train(
     coded: np.ndarray,
     draw: Draw,
@@ -95,20 +104,25 @@ def train(
     state, size = _begin(network, params, network_params, coded[rng.choice(len(coded), 64)])
     fixed = jax.device_put(_Fixed(context, settings.penalty, size, longest))
     n_rounds = -(-settings.steps // GENERATOR_STEPS)
-    records, path = [], []
+    losses: list[float] = []
+    accuracies, path = [], []
     with progress_bar(progressbar) as progress:
         task = progress.add_task("Matching moments", total=n_rounds, status="compiling")
         for batches in _batches(coded, n_rounds, settings, rng):
             before = state.params
-            state, record = _round(draw, network, settings.is_learned, state, fixed, batches)
-            records.append(jax.device_get(record))
-            if not np.isfinite(records[-1][0]):
-                _refuse_divergence(len(records) * GENERATOR_STEPS, before if has_few else None)
+            is_ready = has_few or is_ready_to_learn(losses, n_rounds)
+            state, (loss, accuracy) = _round(
+                draw, network, settings.is_learned, is_ready, state, fixed, batches
+            )
+            losses.append(float(loss))
+            accuracies.append(float(accuracy))
+            if not np.isfinite(losses[-1]):
+                _refuse_divergence(len(losses) * GENERATOR_STEPS, before if has_few else None)
             if has_few:
                 path.append(jax.device_get(state.params))
-            progress.update(task, advance=1, status=f"loss {records[-1][0]:.2g}")
+            progress.update(task, advance=1, status=f"loss {losses[-1]:.2g}")
     index = pd.RangeIndex(1, n_rounds + 1, name="step") * GENERATOR_STEPS
-    history = pd.DataFrame(np.array(records, dtype=float), index, ["loss", "accuracy"])
+    history = pd.DataFrame({"loss": losses, "accuracy": accuracies}, index)
     if has_few:  # averaging removes most of the simulation noise
         late = path[n_rounds // 2 :]
         return jax.tree.map(lambda *values: np.mean(values, axis=0, dtype=float), *late), history
@@ -164,13 +178,18 @@ def _round(
     draw: Draw,
     network: lm.Network,
     is_learned: bool,
+    is_ready: bool,
     state: _State,
     fixed: _Fixed,
     batches: _Batches,
 ) -> tuple[_State, tuple[jax.Array, Any]]:
     accuracy: Any = jnp.nan
-    if is_learned:
-        state, accuracy = _train_classifier(draw, network, state, fixed, batches)
+    if is_learned:  # is_ready is traced, so that one compilation serves both phases
+        state, accuracy = jax.lax.cond(
+            is_ready,
+            lambda: _train_classifier(draw, network, state, fixed, batches),
+            lambda: (state, jnp.nan),
+        )
     state, loss = _train_generator(draw, network, state, fixed, batches)
     is_finite = jnp.isfinite(ravel_pytree(state.params)[0]).all()
     return state, (jnp.where(is_finite, loss, jnp.nan), accuracy)

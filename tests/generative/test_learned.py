@@ -56,7 +56,15 @@ def test_a_table_in_any_units_is_learned(table, table_fit):
     varying = [frame.drop(columns="year").corr("spearman") for frame in (new, table)]
     assert_allclose(*varying, atol=4 / np.sqrt(1000))
     assert table_fit.n_moments >= sum(leaf.size for leaf in jax.tree.leaves(table_fit.params))
-    assert table_fit.history["accuracy"].iloc[0] > table_fit.history["accuracy"].iloc[-1]
+
+
+def test_the_classifier_waits_for_the_untrained_moments_and_then_never_stops(table_fit):
+    loss, accuracy = table_fit.history.to_numpy().T
+    n_waiting = np.isnan(accuracy).sum()
+    assert 0 < n_waiting <= len(loss) // 3
+    assert np.isfinite(accuracy[n_waiting:]).all()
+    assert loss[: n_waiting - 1].min() >= loss[0] / 10
+    assert accuracy[n_waiting:].max() > 0.5 + 3 * 0.5 / np.sqrt(5 * 256)  # better than guessing
 
 
 def test_the_seed_decides_everything_and_units_nothing(table):
@@ -180,6 +188,17 @@ def test_estimates_converge_and_learning_lowers_their_variance():
     learned = squares("learned", 4000)
     assert np.all(learned < squares("learned", 250) / 4)
     assert np.mean(np.log(learned / squares("random", 4000))) < 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [11, 13])  # each loses a cluster if the classifier never waits
+def test_no_cluster_is_left_behind(seed):
+    from benchmarks import learned_moments as bench
+
+    training, _ = bench.ring(np.random.default_rng(seed))
+    x, y = bench.fit_moments(training, "learned", seed)(8000, 0).T
+    cluster = np.round(np.arctan2(y, x) / (np.pi / 4)).astype(int) % 8
+    assert np.bincount(cluster, minlength=8).min() > 1000 * 2 / 3
 
 
 @pytest.mark.slow

@@ -10,6 +10,7 @@ from examples.digits import read_table  # noqa: E402
 from pymc_moments.generative import generator_networks as networks  # noqa: E402
 from pymc_moments.generative import learned_moments as lm  # noqa: E402
 from pymc_moments.generative.generator_coding import Limits, encode  # noqa: E402
+from pymc_moments.generative.learned_training import is_ready_to_learn  # noqa: E402
 
 
 def test_moments_are_the_gradient_the_input_and_the_activations():
@@ -44,6 +45,15 @@ def test_classifier_loss_has_its_closed_form():
     )
     assert_allclose(loss, np.log1p(np.exp(-3)) + 0.1 * (1 / 0.25 - 1) ** 2, rtol=1e-5)
     assert accuracy == 1
+
+
+@pytest.mark.parametrize("unit", [1e-6, 1e6])
+@pytest.mark.parametrize(
+    ("losses", "expected"),
+    [([], False), ([1, 0.2], False), ([1, 0.05], True), ([1, 0.05, 2], True), ([1] * 10, True)],
+)
+def test_learning_starts_once_the_loss_has_fallen_or_time_is_up(losses, expected, unit):
+    assert is_ready_to_learn([unit * loss for loss in losses], 30) == expected
 
 
 def awkward_table():
