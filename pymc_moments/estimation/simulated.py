@@ -10,7 +10,6 @@ import pymc as pm
 
 from pymc_moments.common import RandomSeed, check_choice, check_count, is_auto, progress_bar
 from pymc_moments.estimation.estimate import Estimate
-from pymc_moments.estimation.inference import LocalFit
 from pymc_moments.estimation.simulated_inference import j_test, linearise
 from pymc_moments.estimation.simulated_intervals import error_factors
 from pymc_moments.estimation.simulated_sources import BareSimulator, SimulatedModel, Source
@@ -295,17 +294,9 @@ def _conclude(
         probes = fitted.natural(at.slopes.probes.reshape(-1, len(point)))
         return at.slopes.along_axes(probes.reshape(2, len(point), -1))
 
-    def linearised(at: Solution) -> LocalFit:
-        return linearise(at, of_parameters(at), observed, runs.mean(axis=0), noise)
-
-    local = linearised(solution)
-    factors = error_factors(
-        search,
-        solution,
-        of_parameters(solution),
-        local.std_errors,
-        lambda at: linearised(at).std_errors,
-    )
+    local = linearise(solution, of_parameters(solution), observed, runs.mean(axis=0), noise)
+    errors = local.std_errors / np.sqrt(noise * n_data_sets)
+    factors = error_factors(search, solution, of_parameters, errors, n_data_sets)
     local = replace(local, cov=local.cov * np.outer(factors, factors))
     names = [
         f"{source.name}: {name}" if len(fitted.sources) > 1 else name

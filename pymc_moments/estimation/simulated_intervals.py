@@ -1,8 +1,8 @@
 """Checking standard errors at the ends of their intervals.
 
-The sandwich takes the noise and the slopes at the estimate to hold at the truth too. Where errors
-shrink with the parameter, a low estimate then gets a narrow interval, and misses too often. As in
-Wilson's interval for a proportion, each end is judged here by the error that holds at that end.
+The sandwich takes the noise and the slopes at the estimate to hold at the truth too. Where they
+change within a few errors, its intervals miss too often. As in Wilson's interval for a proportion,
+each end is judged here by simulations at that end: how often would they give this estimate?
 """
 
 from collections.abc import Callable
@@ -22,13 +22,40 @@ MOST_CHECKED = 6
 STEADY_NOISE = 0.04
 # The ends are measured again if they move by more than this share, up to so many times.
 SETTLED, ROUNDS = 0.1, 3
-LARGEST_FACTOR = 5.0
+LARGEST_FACTOR = 4.0
+# That of an exponential variable, beyond which the normal score is poor.
+MOST_SKEW = 2.0
+
+
+def normal_score(z: float, skewness: float) -> float:
+    """Map a standardised value to the normal one with the same tails (Wilson and Hilferty)."""
+    if abs(skewness) < 1e-6:
+        return z
+    return float(6 / skewness * (np.cbrt(1 + skewness * z / 2) - 1) + skewness / 6)
+
+
+def surprise(fitted: np.ndarray, end: Solution, response: np.ndarray, n_data_sets: int) -> float:
+    """Return the normal score of the mean of the `fitted` runs among those simulated at an end.
+
+    Both are reduced to the step that the estimator would take in one parameter, which has this
+    `response` to the end's axes. The misfit is left out, since no parameter can move it and its
+    part in the step changes erratically with the weights.
+    """
+    features, slopes = end.features, end.slopes
+    step = slopes.directions @ (response * reciprocal(slopes.strengths * slopes.resolved))
+    draws = features.project(features.sample, step[:, None])[:, 0]
+    if not draws.std() > 0:
+        return np.nan
+    draws = (draws - (mean := draws.mean())) / (sd := draws.std())
+    z = (features.average(fitted) @ step - mean) / sd
+    skewness = np.clip(np.mean(draws**3) / np.sqrt(n_data_sets), -MOST_SKEW, MOST_SKEW)
+    return normal_score(z * np.sqrt(n_data_sets), skewness)
 
 
 def half_width(sides: list[dict[float, float]]) -> float:
     """Return the distance at which the tails beyond an interval's two ends add up to 5%.
 
-    Each side maps distances from the estimate to the errors that hold there, all in units of the
+    Each side maps distances from the estimate to the errors that they imply, all in units of the
     error at the estimate. Coverage is exact for a normal estimate of a location or a scale.
     """
 
@@ -46,36 +73,41 @@ def half_width(sides: list[dict[float, float]]) -> float:
 def error_factors(
     search: Search,
     solution: Solution,
-    of_parameters: np.ndarray,
+    of_parameters: Callable[[Solution], np.ndarray],
     errors: np.ndarray,
-    errors_at: Callable[[Solution], np.ndarray],
+    n_data_sets: int,
 ) -> np.ndarray:
     """Return the factor by which to widen the sandwich error of each reported parameter.
 
     Parameters
     ----------
-    of_parameters : (parameters, axes) array
-        How the reported parameters change along each axis of the solution.
-    errors, errors_at
-        The sandwich errors at the solution, and a function that gives them elsewhere.
+    of_parameters : callable
+        Gives the change in the reported parameters (rows) along each axis of a solution.
+    errors : ndarray
+        The sandwich errors without the noise of the simulated mean.
     """
     slopes, errors = solution.slopes, np.nan_to_num(errors)
     inverse = reciprocal(slopes.strengths * slopes.resolved)
-    lengths = reciprocal(euclidean(of_parameters * inverse))
+    moves = of_parameters(solution) * inverse
     # Each column raises one parameter by its standard error, with the others refitted.
-    profiles = (of_parameters * lengths[:, None] * inverse**2).T * (lengths * errors)
+    lengths = reciprocal(euclidean(moves))
+    profiles = (moves * lengths[:, None] * inverse).T * (lengths * errors)
+    # The solution's own runs date from before its last step.
+    fitted = (search.features(solution.point) or solution.features).sample
 
-    def error_ratio(index: int, distance: float) -> float:
-        end = solution.point + distance * slopes.axes @ profiles[:, index]
-        there = search.measured(end, solution.axes)
-        ratio = errors_at(there)[index] / errors[index] if there else np.nan
+    def implied_error(index: int, distance: float) -> float:
+        point = solution.point + distance * slopes.axes @ profiles[:, index]
+        end = search.measured(point, solution.axes)
+        z = surprise(fitted, end, of_parameters(end)[index], n_data_sets) if end else np.nan
         # Past a bound, or where runs fail, the error at the estimate is all there is to go by.
-        return ratio if ratio > 0 else 1.0
+        return 1.0 if np.isnan(z) else 1 / max(-z / distance, 1 / LARGEST_FACTOR)
 
     def factor(index: int) -> float:
-        above, below, width = {}, {}, QUANTILE
+        above: dict[float, float] = {}
+        below: dict[float, float] = {}
+        width = QUANTILE
         for _ in range(ROUNDS):
-            above[width], below[width] = error_ratio(index, width), error_ratio(index, -width)
+            above[width], below[width] = implied_error(index, width), implied_error(index, -width)
             last, width = width, max(half_width([above, below]), QUANTILE)
             if abs(width / last - 1) < SETTLED:
                 break

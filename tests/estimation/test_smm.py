@@ -9,7 +9,7 @@ import pymc_moments as pmm
 from benchmarks.models import RICKER
 from examples import influenza
 from pymc_moments.estimation.simulated_inference import upper_tail
-from pymc_moments.estimation.simulated_intervals import half_width
+from pymc_moments.estimation.simulated_intervals import half_width, normal_score
 from pymc_moments.numerics.simulated_features import collapse_floors
 
 N = 100
@@ -314,3 +314,10 @@ def test_errors_widen_for_a_scale_and_not_for_a_location_beside_it():
     one_sided = stats.norm.ppf(0.95)
     error = 2 * one_sided / (1 - 0.25 * one_sided) / stats.norm.ppf(0.975)
     np.testing.assert_allclose(fit.std_errors, [1, error], rtol=0.1)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_normal_scores_undo_the_skew_of_a_gamma_variable(sign):
+    for level in (0.025, 0.5, 0.975):
+        z = sign * (stats.gamma.ppf(level, 4) - 4) / 2
+        assert normal_score(z, sign) == pytest.approx(sign * stats.norm.ppf(level), abs=0.02)
