@@ -188,7 +188,7 @@ def _round(
         state, accuracy = jax.lax.cond(
             is_ready,
             lambda: _train_classifier(draw, network, state, fixed, batches),
-            lambda: (state, jnp.nan),
+            lambda: (state, jnp.float32(jnp.nan)),
         )
     state, loss = _train_generator(draw, network, state, fixed, batches)
     is_finite = jnp.isfinite(ravel_pytree(state.params)[0]).all()
@@ -212,7 +212,8 @@ def _train_classifier(
     (network_params, adam), accuracies = jax.lax.scan(
         step, (state.network_params, state.network_adam), (batches.real, batches.classifier_noise)
     )
-    return state._replace(network_params=network_params, network_adam=adam), accuracies.mean()
+    accuracy = accuracies.mean().astype(jnp.float32)
+    return state._replace(network_params=network_params, network_adam=adam), accuracy
 
 
 def _train_generator(

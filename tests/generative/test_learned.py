@@ -76,6 +76,11 @@ def test_the_seed_decides_everything_and_units_nothing(table):
     assert_allclose(rescaled.sample(9, 0)["mass"] / 2**60, first.sample(9, 0)["mass"], rtol=1e-6)
 
 
+def test_double_precision_works(table):
+    with jax.enable_x64(True):
+        assert np.isfinite(fit(table, steps=20).sample(9, 0)["mass"]).all()
+
+
 def test_saving_keeps_samples_and_history(table_fit, tmp_path):
     table_fit.save(path := tmp_path / "no_suffix")
     loaded = pmm.load_generator(path)

@@ -145,7 +145,7 @@ def test_global_generator_gives_the_same_statistics_in_processes():
 
     with forked(2) as pool, pytest.warns(pmm.MomentsWarning, match="rng, unused") as caught:
         np.testing.assert_array_equal(run(simulate, pool), run(simulate))
-    assert len(caught) == 2
+    assert [warning.category for warning in caught].count(pmm.MomentsWarning) == 2
 
 
 def test_forked_workers_never_share_global_numbers():

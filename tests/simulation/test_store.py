@@ -82,7 +82,8 @@ def test_a_crashed_run_resumes_with_epsilon_scales_and_proposal(tmp_path, monkey
     with pytest.raises(pmm.SimulationError, match="repeat the call to resume"):
         fit(model, tmp_path)
     kept, simulator.calls = n_stored(tmp_path), 0
-    assert 2500 < kept < 4000
+    round_ends = expected.annealing["total_simulations"].to_numpy()
+    assert 1000 < round_ends[round_ends < 4000].max() <= kept < 4000
     with ThreadPoolExecutor(1) as pool:
         assert_same_run(fit(model, tmp_path, executor=pool), expected)
     assert simulator.calls == 5000 - kept
