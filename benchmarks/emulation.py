@@ -1,23 +1,28 @@
 """Accuracy of `pmm.sample_emulated` with its defaults and 10,000 simulations.
 
-By default this runs the seven sbibm tasks. ``wood`` compares with long `SyntheticMetropolis` runs
-on the Ricker model and the blowflies, and ``calibration`` is simulation-based calibration.
+By default this runs the seven sbibm tasks. ``wood`` compares with plain synthetic likelihood: the
+stored reference for the Ricker model, and a `SyntheticMetropolis` chain for the blowflies, which
+takes long unless ``--chain`` names a saved one. ``calibration`` is simulation-based calibration.
 """
 
 import argparse
+import json
 import time
 
 import arviz as az
 import numpy as np
 import pymc as pm
+import xarray as xr
 from scipy import stats
 from threadpoolctl import threadpool_limits
 
 import pymc_moments as pmm
-from benchmarks import sbibm_tasks
-from examples import blowfly, ricker
+from benchmarks import references, sbibm_tasks
+from benchmarks.models import RICKER
+from examples import blowfly
 
 BUDGET = 10_000
+CALIBRATION_BUDGET = 600
 
 
 def sbibm(options):
@@ -40,28 +45,56 @@ def sbibm(options):
 
 
 def wood(options):
-    print(
-        "| model | parameter | chain | its ESS | emulated | gap in sd | simulations, chain : ours |"
-    )
+    print("| model | parameter | reference | its ESS | emulated | gap in sd | ratio of sds |")
     print("|---|---|---|---|---|---|---|")
-    for name, example in {"ricker": ricker, "blowfly": blowfly}.items():
-        common = {"random_seed": options.seed, "progressbar": False}
-        with example.build_model():
-            step = pmm.SyntheticMetropolis()
-            chain = pm.sample(step=step, cores=1, chains=2, quiet=True, **common)
-            emulated = pmm.sample_emulated(4000, n_simulations=BUDGET, **common)
-        # Tuning and the pilot are left out of the chain's cost.
-        counts = next(v for key, v in chain.sample_stats.items() if key.endswith("_n_simulations"))
-        ratio = float(counts.sum()) / BUDGET
-        for variable, exact in chain.posterior.items():
-            ours, size = emulated.posterior[variable], float(az.ess(chain)[variable])
-            cells = [f"{float(x.mean()):.3g} ± {float(x.std()):.2g}" for x in (exact, ours)]
-            gap = float((ours.mean() - exact.mean()) / exact.std())
-            print(
-                f"| {name} | {variable} | {cells[0]} | {size:.0f} | {cells[1]} | {gap:+.2f} "
-                f"| {ratio:.0f} (target ≥ 100) |",
-                flush=True,
-            )
+    costs = {name: CASES[name](options) for name in options.models}
+    for name, cost in costs.items():
+        print(f"\nThe {name} reference took {cost / BUDGET:.0f}× the simulations (target ≥ 100).")
+
+
+def ricker(options):
+    """Compare with the stored synthetic-likelihood posterior, and return its simulations."""
+    means, covariance = references.reference(RICKER)
+    size = json.loads(references.PATH.read_text())[RICKER.name]["ess"]
+    rows = zip(RICKER.bounds, means, np.sqrt(np.diag(covariance)), strict=True)
+    compare("ricker", RICKER.model(), [(*row, size) for row in rows], options.seed)
+    # Each effective draw took at least one estimate, of 1,000 simulations.
+    return 1000 * size
+
+
+def blowflies(options):
+    """Compare with a `SyntheticMetropolis` chain, and return its simulations after tuning."""
+    if options.chain:
+        chain = xr.load_datatree(options.chain)
+    else:
+        model = blowfly.build_model()
+        chain = pm.sample(chains=2, cores=1, quiet=True, model=model, random_seed=options.seed)
+    sizes = az.ess(chain)
+    rows = [
+        (name, float(draws.mean()), float(draws.std()), float(sizes[name]))
+        for name, draws in chain.posterior.items()
+    ]
+    model = blowfly.build_model(chain.observed_data["adults"].to_series())
+    compare("blowfly", model, rows, options.seed)
+    return sum(int(v.sum()) for k, v in chain.sample_stats.items() if k.endswith("n_simulations"))
+
+
+def compare(case, model, rows, seed):
+    """Print the emulated posterior beside rows of name, mean, standard deviation and ESS."""
+    idata = pmm.sample_emulated(
+        4000, n_simulations=BUDGET, model=model, random_seed=seed, progressbar=False
+    )
+    for name, mean, sd, size in rows:
+        draws = idata.posterior[name].to_numpy()
+        print(
+            f"| {case} | {name} | {mean:.3g} ± {sd:.2g} | {size:.0f} "
+            f"| {draws.mean():.3g} ± {draws.std():.2g} | {(draws.mean() - mean) / sd:+.2f} "
+            f"| {draws.std() / sd:.2f} |",
+            flush=True,
+        )
+
+
+CASES = {"ricker": ricker, "blowfly": blowflies}
 
 
 @pmm.batched
@@ -97,7 +130,8 @@ def uniformity(ranks):
 
 
 def calibration(options):
-    ranks = calibration_ranks(options.data_sets, 1000, np.random.default_rng(options.seed))
+    rng = np.random.default_rng(options.seed)
+    ranks = calibration_ranks(options.data_sets, CALIBRATION_BUDGET, rng)
     print("| parameter | KS p (target > 0.01) | folded KS p | in the 50% interval | in the 90% |")
     print("|---|---|---|---|---|")
     for name, column in zip(("mean", "shape"), ranks.T, strict=True):
@@ -111,7 +145,9 @@ def main():
     parser.add_argument("part", nargs="?", choices=parts, default="sbibm")
     parser.add_argument("--tasks", nargs="+", choices=sbibm_tasks.TASKS, default=sbibm_tasks.TASKS)
     parser.add_argument("--observation", type=int, choices=(1, 2), default=1)
-    parser.add_argument("--data-sets", type=int, default=100, help="for calibration")
+    parser.add_argument("--models", nargs="+", choices=CASES, default=CASES, help="for wood")
+    parser.add_argument("--chain", help="for wood: a netCDF file of the blowfly example's result")
+    parser.add_argument("--data-sets", type=int, default=50, help="for calibration")
     parser.add_argument("--seed", type=int, default=1)
     options = parser.parse_args()
     with threadpool_limits(1):

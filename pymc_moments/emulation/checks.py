@@ -24,6 +24,11 @@ REMEDY = (
     "Add simulations (n_simulations, or Emulator.extend), use fewer or smoother statistics, or "
     "sample the original model with pm.sample()."
 )
+REMEDY_IF_NORMAL = (
+    "It is one Gaussian, as the model asks. The usual cause is statistics that are far from "
+    "normal, and pm.sample() then has the same fault. Emulate a mixture instead, with "
+    "estimator='semiparametric', or add simulations (n_simulations, or Emulator.extend)."
+)
 
 
 def check_emulator(
@@ -47,7 +52,7 @@ def check_emulator(
         scores = np.full(statistics.shape, np.nan)
         arguments, statistics = arguments[succeeded], statistics[succeeded]
         table["used"] = np.isin(np.arange(len(observed)), density.statistics.kept)
-        table["n_fresh"] = len(statistics)
+        table["normal"], table["n_fresh"] = posterior.sources.normal[index], len(statistics)
         table["coverage"] = table["p_value"] = np.nan
         if len(statistics):
             scores[np.ix_(succeeded, table["used"])] = density.normal_scores(
@@ -141,7 +146,8 @@ def warn_of_faults(check: pd.DataFrame) -> None:
                 "pmm.sample_abc."
             )
         elif faults := _faults(table):
-            warn(f"The emulator of {name!r} is poor near the posterior: {faults}. {REMEDY}")
+            remedy = REMEDY_IF_NORMAL if first["normal"] else REMEDY
+            warn(f"The emulator of {name!r} is poor near the posterior: {faults}. {remedy}")
 
 
 def _faults(table: pd.DataFrame) -> str:

@@ -4,10 +4,12 @@ Scales are set by the *focus*, the simulations near the posterior. The others ar
 logarithmically, so that they still teach the network where the likelihood is low.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from scipy.special import log_ndtr, ndtri_exp
 from scipy.stats import rankdata
 
 from pymc_moments.numerics.conditional_mixture import NUMPY, Values
@@ -20,7 +22,10 @@ LINEAR_RANGE = 5.0
 OPEN_END = 1e9
 # What a warp must gain over the straight line, in nats a simulation.
 WARP_GAIN = 0.005
+# The widths of the warps on offer, as shares of the distance from their origin to the median.
+WARP_SHARES = (2.5, 1.0, 0.3, 0.02)
 MAX_WARP_ROWS = 3000
+IMPUTATIONS = 5
 
 
 def squash(values: Any, xp: Any = NUMPY) -> Any:
@@ -38,29 +43,60 @@ def warp(values: Any, knots: np.ndarray, xp: Any = NUMPY) -> Any:
     return xp.where(knots[2] > 0, xp.arcsinh(scaled), scaled) if knots[2].any() else scaled
 
 
-def fit_warp(values: np.ndarray, ends: np.ndarray, features: np.ndarray) -> np.ndarray:
+def fit_warp(
+    values: np.ndarray,
+    ends: np.ndarray,
+    features: np.ndarray,
+    limits: Any = (-np.inf, np.inf),
+    shares: Sequence[float] = WARP_SHARES,
+) -> np.ndarray:
     """Choose each column's warp as Box and Cox do, by the likelihood of a normal regression.
 
     Both the mean and the log variance are regressed on `features`. `ends` holds the least and
-    the greatest value that each column has ever taken.
+    the greatest value that each column has ever taken. Values beyond `limits` are censored, as in
+    the emulator's open cells, for a pile of zeros would otherwise pass for skew.
     """
     centre = np.median(values, axis=0)
     scale = robust_scale(values, centre)
     options = [np.array([centre, scale, 0 * scale])]
     for origin in (*ends, values.min(axis=0), values.max(axis=0)):
         reach = np.where(origin == centre, scale, np.abs(origin - centre))
-        options += [np.array([origin, share * reach, 1 + 0 * reach]) for share in (1, 0.3, 0.02)]
-    basis = np.linalg.qr(features)[0]
-    scores = []
+        options += [np.array([origin, share * reach, 1 + 0 * reach]) for share in shares]
+    basis, seen = np.linalg.qr(features)[0], np.clip(values, *limits)
+    sides, scores = np.sign(values - seen), []
     for knots in options:
-        warped = warp(values, knots)
-        squares = (warped - basis @ (basis.T @ warped)) ** 2
-        squares += 0.02 * np.median(squares, axis=0) + 1e-20
-        log_variance = basis @ (basis.T @ np.log(squares))
-        log_variance += np.log((squares / np.exp(log_variance)).mean(axis=0))
+        terms = _regression_terms(warp(values, knots), warp(seen, knots), sides, basis)
         slopes = 1 / knots[1] / np.hypot(1, knots[2] * (values - knots[0]) / knots[1])
-        scores.append((np.log(slopes) - log_variance / 2).mean(axis=0) - WARP_GAIN * knots[2])
+        scores.append((terms + np.log(slopes) * (sides == 0)).mean(axis=0) - WARP_GAIN * knots[2])
     return np.array(options)[np.argmax(scores, axis=0), :, np.arange(len(centre))].T
+
+
+def _regression_terms(
+    values: np.ndarray, seen: np.ndarray, sides: np.ndarray, basis: np.ndarray
+) -> np.ndarray:
+    """Return each value's log-likelihood under a heteroskedastic regression on `basis`.
+
+    Where `sides` is −1 or 1, a value is only known to lie on that side of `seen`. It is imputed.
+    """
+    values, hidden = values.copy(), np.nonzero(sides)
+    log_shares = np.log(_scattered(len(values)))[hidden[0]]
+    for _ in range(IMPUTATIONS if sides.any() else 1):
+        means = basis @ (basis.T @ values)
+        squares = (values - means) ** 2
+        squares += 0.02 * np.median(squares, axis=0) + 1e-20
+        variances = np.exp(basis @ (basis.T @ np.log(squares)))
+        variances *= (squares / variances).mean(axis=0)
+        steps = sides[hidden] * np.sqrt(variances[hidden])
+        log_masses = log_ndtr((means[hidden] - seen[hidden]) / steps)
+        values[hidden] = means[hidden] - steps * ndtri_exp(log_masses + log_shares)
+    terms = -(np.log(2 * np.pi * variances) + squares / variances) / 2
+    terms[hidden] = log_masses
+    return terms
+
+
+def _scattered(count: int) -> np.ndarray:
+    """Return numbers that cover (0, 1) evenly, in an order that follows no pattern of the rows."""
+    return np.arange(1, count + 1) * 0.6180339887 % 1
 
 
 @dataclass(frozen=True)
@@ -121,9 +157,14 @@ class StatisticCoding:
 
     @classmethod
     def fit(
-        cls, statistics: np.ndarray, observed: np.ndarray, inputs: np.ndarray, focus: np.ndarray
+        cls,
+        statistics: np.ndarray,
+        observed: np.ndarray,
+        inputs: np.ndarray,
+        focus: np.ndarray,
+        straight: bool = False,
     ) -> "StatisticCoding":
-        """Fit to simulations that succeeded."""
+        """Fit to simulations that succeeded. `straight` rules out warps."""
         kept = informative_columns(statistics)
         statistics = statistics[:, kept]
         edges = _cell_edges(np.vstack([statistics, observed[kept]]))
@@ -132,8 +173,9 @@ class StatisticCoding:
         features = _polynomial(inputs[latest])
         # Spreading values over their cells stops a warp from profiting by their ties.
         low, high = _bounded_cells(near[latest], edges)
-        spread = low + (high - low) * (np.arange(len(low))[:, None] * 0.6180339887 % 1)
-        knots = fit_warp(spread, _ends(statistics), features)
+        spread = low + (high - low) * _scattered(len(low))[:, None]
+        shares = () if straight else WARP_SHARES
+        knots = fit_warp(spread, _ends(statistics), features, _outer_edges(edges), shares)
 
         warped = warp(near, knots)
         centre = np.median(warped, axis=0)
@@ -201,6 +243,12 @@ def _cell_edges(statistics: np.ndarray) -> np.ndarray:
     distinct &= distinct.mean(axis=0) < 0.98
     midpoints = np.where(distinct, ordered[1:] / 2 + ordered[:-1] / 2, np.inf)
     return np.sort(midpoints, axis=0)[: distinct.sum(axis=0).max() + 1]
+
+
+def _outer_edges(edges: np.ndarray) -> np.ndarray:
+    """Return where each column's two open cells begin, which is at infinity if it has none."""
+    last = np.where(np.isfinite(edges), edges, -np.inf).max(axis=0)
+    return np.where(np.isfinite(edges[0]), [edges[0], last], [[-np.inf], [np.inf]])
 
 
 def _cells(statistics: np.ndarray, edges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

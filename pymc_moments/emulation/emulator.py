@@ -175,8 +175,9 @@ def sample_emulated(
 ) -> xr.DataTree:
     """Sample a model's posterior under a synthetic likelihood learned across parameter values.
 
-    The model may hold `ABC` or `SyntheticLikelihood` variables. Only their simulators, summaries
-    and data count: the target is the posterior given the statistics, with no kernel or epsilon.
+    The model may hold `ABC` or `SyntheticLikelihood` variables. For `ABC` the target is the
+    posterior given the statistics, with no kernel or epsilon. A `SyntheticLikelihood` keeps its
+    normal form, unless its estimator is ``"semiparametric"``, which is treated like `ABC`.
 
     Parameters
     ----------
@@ -220,8 +221,9 @@ def emulate(
     """Copy a model, replacing each simulator likelihood with a smooth one learned from it.
 
     The statistics are modelled as a Gaussian mixture whose weights, means and covariances depend
-    on the parameters. Simulations follow the posterior, so the fit is good there and rough
-    elsewhere. A last batch checks it, and a `MomentsWarning` reports any fault.
+    on the parameters, or as one Gaussian for a normal `SyntheticLikelihood`. Simulations follow
+    the posterior, so the fit is good there and rough elsewhere. A last batch checks it, and a
+    `MomentsWarning` reports any fault.
 
     Parameters
     ----------

@@ -97,7 +97,7 @@ def learn_density(
     observed: np.ndarray,
     focus: np.ndarray,
     n_prior: int,
-    components: int,
+    components: int | None,
     thorough: bool,
     rng: np.random.Generator,
 ) -> LearnedDensity:
@@ -111,8 +111,9 @@ def learn_density(
     focus : ndarray of bool
         The rows near the posterior. Choosing them by their arguments leaves the fit unbiased.
     n_prior : int
-    components : int
-        The size at which the search starts.
+    components : int or None
+        The size at which the search starts. None asks for one Gaussian on the statistics' own
+        scale, whose best fit has their mean and covariance whatever their shape.
     thorough : bool
         Whether this is the final fit. One that only guides a round tries just two sizes.
     rng : Generator
@@ -121,7 +122,7 @@ def learn_density(
     argument_coding = ArgumentCoding.fit(arguments, focus, n_prior)
     inputs = argument_coding(arguments)
     coding = StatisticCoding.fit(
-        statistics[succeeded], observed, inputs[succeeded], focus[succeeded]
+        statistics[succeeded], observed, inputs[succeeded], focus[succeeded], components is None
     )
     residuals = coding.residuals(coding.at_zero(statistics), inputs)
     weights = np.where(focus, 1.0, min(1.0, FAR_WEIGHT * focus.sum() / max((~focus).sum(), 1)))
@@ -144,8 +145,8 @@ def learn_density(
         )
         return loss, Member(mixture, network)
 
-    ladder = _ladder(len(coding.kept))
-    start = int(np.argmin([abs(mixture.components - components) for mixture in ladder]))
+    ladder = _ladder(len(coding.kept))[: 1 if components is None else None]
+    start = int(np.argmin([abs(mixture.components - (components or 1)) for mixture in ladder]))
     tried, best = {start: fit(ladder[start], 0)}, start
     for step in (1, -1):
         while (thorough or len(tried) < 2) and 0 <= best + step < len(ladder):

@@ -206,6 +206,7 @@ def _learn(
         statistics, rating = simulations.statistics[index], ratings[index]
         lowest_needed = np.sort(rating[~np.isnan(statistics[:, 0])])[-needed[index]]
         usable = np.isfinite(arguments).all(axis=1)
+        size = previous.densities[index].members[0].mixture.components if previous else 1
         densities.append(
             learn_density(
                 arguments[usable],
@@ -213,7 +214,7 @@ def _learn(
                 sources.problem.likelihoods[index].simulation.observed,
                 rating[usable] >= min(bars[index], lowest_needed),
                 n_prior,
-                previous.densities[index].members[0].mixture.components if previous else 1,
+                None if sources.normal[index] else size,
                 thorough,
                 rng,
             )

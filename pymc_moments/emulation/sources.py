@@ -17,6 +17,7 @@ from pymc_moments.model import graph
 from pymc_moments.model.convert import edited_copy
 from pymc_moments.model.ops import SimulatorLikelihoodRV
 from pymc_moments.model.problem import Problem
+from pymc_moments.model.synthetic import SemiparametricEstimator, SyntheticEstimator
 
 MAX_ARGUMENTS = 100
 MAX_STATISTICS = 200
@@ -36,6 +37,8 @@ class Sources:
         Their lengths.
     fewest_successes : list of int
         How many simulations must succeed before anything can be learned.
+    normal : list of bool
+        Whether the model defines the likelihood as a normal density, so that its emulator is one.
     """
 
     def __init__(self, problem: Problem) -> None:
@@ -44,6 +47,10 @@ class Sources:
             raise ValueError("No free variable feeds the simulator, so there is nothing to learn.")
         chosen = [self._shortest(likelihood.name) for likelihood in problem.likelihoods]
         self.sizes, self.vectors = [size for size, _ in chosen], [vector for _, vector in chosen]
+        self.normal = [
+            isinstance(each, SyntheticEstimator) and not isinstance(each, SemiparametricEstimator)
+            for each in problem.likelihoods
+        ]
         self.fewest_successes = []
         for likelihood, size in zip(problem.likelihoods, self.sizes, strict=True):
             n_statistics = len(likelihood.simulation.names)

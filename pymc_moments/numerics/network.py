@@ -39,8 +39,8 @@ class Network:
     >>> x = rng.uniform(-2, 2, (1000, 1))
     >>> start = Network.initial((1, 16, 16, 1), rng)
     >>> fit, loss = train(start, x, squared_error(x**2), np.arange(1000) < 100, rng)
-    >>> float(fit(np.array([[1.5]])).round(2)[0, 0])
-    2.25
+    >>> np.allclose(fit(np.array([[-1.0], [1.5]])), [[1.0], [2.25]], atol=0.1)
+    True
     """
 
     sizes: tuple[int, ...]

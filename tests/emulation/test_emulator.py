@@ -58,16 +58,26 @@ def test_the_result_is_plain_arviz_and_survives_netcdf(emulator, tmp_path):
     assert loaded["emulator_check"]["statistic"].to_numpy().tolist() == ["level", "trend"]
 
 
-@pytest.mark.slow
-def test_the_emulated_model_takes_further_terms_under_nuts_and_map(emulator):
+def with_a_further_term(emulator):
+    """Return the model, and its exact posterior's mean and standard deviation."""
     with emulator.to_model() as model:
         pm.Normal("more", model["beta"][1], 0.2, observed=0.5)
-        idata = pm.sample(500, tune=300, chains=2, cores=1, quiet=True, **QUIET)
-        mode = pm.find_MAP(progressbar=False)
     covariance = np.linalg.inv(DESIGN.T @ DESIGN + np.diag([1, 26]))
-    mean, sd = covariance @ (DESIGN.T @ DATA + [0, 12.5]), np.sqrt(np.diag(covariance))
-    assert "diverging" in idata.sample_stats
+    return model, covariance @ (DESIGN.T @ DATA + [0, 12.5]), np.sqrt(np.diag(covariance))
+
+
+def test_the_emulated_model_takes_a_further_term_under_nuts(emulator):
+    model, mean, sd = with_a_further_term(emulator)
+    idata = pm.sample(500, tune=300, chains=2, cores=1, quiet=True, model=model, **QUIET)
+    assert not idata.sample_stats["diverging"].any()
     assert_is_the_posterior(idata.posterior["beta"], mean, sd)
+
+
+@pytest.mark.slow
+def test_the_emulated_model_under_map(emulator):
+    model, mean, sd = with_a_further_term(emulator)
+    found = pm.find_MAP(model=model, return_inferencedata=True, jitter=False, progressbar=False)
+    mode = {name: values.to_numpy()[0, 0] for name, values in found.posterior.items()}
     np.testing.assert_array_less(np.abs(mode["beta"] - mean), 0.3 * sd)
     assert mode["first_residual"] == pytest.approx(DATA[0] - mode["beta"][0])
 
@@ -159,6 +169,8 @@ def test_the_check_catches_an_overconfident_emulator(emulator):
     warn_of_faults(check)
     with pytest.warns(pmm.MomentsWarning, match="misjudges the spread.*90% regions"):
         warn_of_faults(check_emulator(bad, fresh, fresh, rng))
+    with pytest.warns(pmm.MomentsWarning, match="far from normal"):
+        warn_of_faults(check.assign(normal=True, coverage=0.7))
 
 
 def one_parameter(simulator, observed):

@@ -143,6 +143,13 @@ def test_warps_undo_skew_of_either_sign_and_leave_normal_noise_alone(rng):
     assert np.abs(stats.skew(warp(values, knots))).max() < 0.3
 
 
+def test_a_pile_of_zeros_does_not_pass_for_skew(rng):
+    x = rng.normal(size=3000)
+    values = np.round(np.maximum(5 * (x + rng.normal(size=3000)), 0))[:, None]
+    coding = StatisticCoding.fit(values, values[0], x[:, None], np.ones(3000, bool))
+    assert coding.knots[2].tolist() == [0]
+
+
 def test_coding_ignores_units(rng):
     arguments = rng.lognormal(size=(500, 2))
     statistics = np.column_stack([rng.poisson(arguments[:, 0]), rng.gamma(2, arguments[:, 1])])

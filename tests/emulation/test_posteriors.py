@@ -83,6 +83,19 @@ def test_a_count_of_zero_beside_skewed_constant_and_copied_statistics():
     assert idata.emulator_check["used"].to_numpy().tolist() == [True, True, False, False, False]
 
 
+def test_a_synthetic_likelihood_stays_normal_for_a_skewed_statistic():
+    @pmm.batched
+    def skewed(rng, mu):
+        return mu + rng.gamma(2, 2**-0.5, len(mu)) - 2**0.5
+
+    with pm.Model():
+        pmm.SyntheticLikelihood("y", skewed, pm.Normal("mu"), observed=0.0)
+        draws = sample(1500).posterior["mu"]
+    assert_matches(draws, 0, 0.5**0.5)
+    # Given the statistic itself, mu could not exceed √2, and the skewness would be near −0.6.
+    assert abs(stats.skew(draws[0])) < 0.3
+
+
 def test_failures_scale_the_likelihood():
     @pmm.batched
     def fragile(rng, mu):
