@@ -22,36 +22,36 @@ class PriorSampler:
 
     def __init__(self, model: pm.Model, space: Space) -> None:
         self._space = space
-        row = space.forward(model)
+        parts = space.forward(model)
         size = pt.lscalar("size")
-        batches = _batched_variables(model, row, size)
+        batches = _batched_variables(model, parts, size)
         self._loops = batches is None
         if batches is None:
             data = {rv: model.rvs_to_values[rv] for rv in model.observed_RVs}
-            output = graph_replace(row, data, strict=False)
+            output = graph_replace(parts, data, strict=False)
             self._function = compile_random([], output, random_seed=0)
         else:
-            output = vectorize_graph(row, batches)
+            output = vectorize_graph(parts, batches)
             self._function = compile_random(
                 [size], output, random_seed=0, mode=UNCOMPILED, accept_inplace=True
             )
-        self._rngs = find_rng_nodes([output])
+        self._rngs = find_rng_nodes(output)
 
     def draw(self, size: int, rng: np.random.Generator) -> np.ndarray:
         """Return a (size, coordinates) array. Raises NotImplementedError for a flat prior."""
         reseed_rngs(self._rngs, int(rng.integers(2**62)))
         with np.errstate(all="ignore"):
-            rows = np.array(
-                [self._function() for _ in range(size)] if self._loops else self._function(size)
-            )
-        return self._space.dequantise(rows, rng)
+            if not self._loops:
+                return self._space.join(self._function(size), rng)
+            draws = [self._function() for _ in range(size)]
+        return self._space.join([np.array(part) for part in zip(*draws, strict=True)], rng)
 
 
 def _batched_variables(
-    model: pm.Model, row: Variable, size: Variable
+    model: pm.Model, parts: list[Variable], size: Variable
 ) -> dict[Variable, Variable] | None:
-    """Give every variable behind `row` a batch axis, or return None where that is not safe."""
-    needed = set(ancestors([row]))
+    """Give every variable behind `parts` a batch axis, or return None where that is not safe."""
+    needed = set(ancestors(parts))
     if needed.intersection(model.observed_RVs):
         return None
     batches: dict[Variable, Variable] = {}

@@ -203,10 +203,9 @@ class Problem:
             batch: values[rv.name] if rv.dtype.startswith("float") else np.round(values[rv.name])
             for rv, batch in batches.items()
         }
-        row = self.space.forward(self.model)
+        outputs = vectorize_graph(self.space.forward(self.model), batches)
         with np.errstate(all="ignore"):
-            (points,) = graph.evaluate([vectorize_graph(row, batches)], given)
-        return self.space.dequantise(points, rng)
+            return self.space.join(graph.evaluate(outputs, given), rng)
 
     def parameters(self, points: np.ndarray) -> list[list[np.ndarray]]:
         """Return each likelihood's simulator arguments, with one row for each point."""

@@ -62,19 +62,21 @@ class Space:
             for var, part, shape in zip(self.variables, self.slices, self.shapes, strict=True)
         }
 
-    def dequantise(self, vectors: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """Spread whole numbers over the intervals that stand for them."""
-        spread = np.array(vectors)
-        spread[:, self.discrete] += rng.uniform(-0.5, 0.5, (len(spread), self.discrete.sum()))
-        return spread
+    def join(self, parts: Sequence[np.ndarray], rng: np.random.Generator) -> np.ndarray:
+        """Join batches of `forward` values into rows, spreading integers over their intervals."""
+        rows = np.empty((len(parts[0]), self.size))
+        for part, columns in zip(parts, self.slices, strict=True):
+            rows[:, columns] = part.reshape(len(rows), columns.stop - columns.start)
+        rows[:, self.discrete] += rng.uniform(-0.5, 0.5, (len(rows), self.discrete.sum()))
+        return rows
 
-    def forward(self, model: pm.Model) -> Variable:
-        """Return the vector as a function of the model's random variables."""
-        parts = [pt.zeros(0)]
+    def forward(self, model: pm.Model) -> list[Variable]:
+        """Return each variable's coordinates as a function of the model's random variables."""
+        parts = []
         for rv in (model.values_to_rvs[var] for var in self.variables):
             transform = model.rvs_to_transforms[rv]
-            parts.append((transform.forward(rv, *rv.owner.inputs) if transform else rv).ravel())
-        return pt.concatenate([part.astype("float64") for part in parts])
+            parts.append(transform.forward(rv, *rv.owner.inputs) if transform else rv)
+        return parts
 
     def symbolic(self, vectors: Variable) -> dict[Variable, Variable]:
         """Do what `unflatten` does, in a graph."""
