@@ -53,14 +53,14 @@ CASES = {
     "batched": {},
     "numba": {"form": "numba"},
     "plain": {"form": "plain"},
-    "statistics × 10": {"columns": 20},
-    "and parameters × 10": {"columns": 20, "parameters": 20},
+    "statistics × 10": {"columns": 10},
+    "and parameters × 10": {"columns": 10, "parameters": 10},
     "rows × 10": {"rows": 100},
     "draws × 10": {"draws": 10_000},
 }
 
 
-def seconds(kind, fit, form="batched", parameters=2, columns=2, rows=10, draws=1000):
+def seconds(kind, fit, form="batched", parameters=1, columns=1, rows=10, draws=1000):
     simulator, summary = FORMS[form]
     data = plain(np.random.default_rng(0), np.ones(parameters), rows, columns)
     start = time.process_time()
