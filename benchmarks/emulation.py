@@ -147,7 +147,7 @@ def main():
     parser.add_argument("--observation", type=int, choices=(1, 2), default=1)
     parser.add_argument("--models", nargs="+", choices=CASES, default=CASES, help="for wood")
     parser.add_argument("--chain", help="for wood: a netCDF file of the blowfly example's result")
-    parser.add_argument("--data-sets", type=int, default=50, help="for calibration")
+    parser.add_argument("--data-sets", type=int, default=40, help="for calibration")
     parser.add_argument("--seed", type=int, default=1)
     options = parser.parse_args()
     with threadpool_limits(1):

@@ -25,6 +25,9 @@ WEIGHT_DECAYS = (0.1, 1.0)
 SIZE_GAIN = 0.01
 # Simulations outside the focus together count for at most this share of those inside it.
 FAR_WEIGHT = 0.2
+# In judging a final fit they count this much less again. At full weight they drown the focus. With
+# none, a barely trained network can win, whose likelihood stays high far from the posterior.
+FAR_SAY = 0.1
 # The fence holds every simulation that is rated within this many nats of the focus's median, with
 # this margin in standard deviations of the focus.
 FENCE_DEPTH, FENCE_MARGIN = 10.0, 2.0
@@ -135,10 +138,9 @@ def learn_density(
             Network.initial((inputs.shape[1], *HIDDEN, mixture.n_outputs), rng, outputs),
             inputs,
             mixture.loss(residuals),
-            # Behind a fence, only the focus matters, and the far rows' losses would drown it.
-            (folds == fold) & (focus | (not thorough)),
+            folds == fold,
             rng,
-            weights=weights,
+            weights=np.where((folds == fold) & ~focus & thorough, FAR_SAY, 1.0) * weights,
             paces=mixture.paces,
             weight_decay=decay,
             max_steps=_max_steps(mixture, len(inputs), thorough),

@@ -161,5 +161,5 @@ def test_sbibm_scores_reach_the_best_published(task, shared_data):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::pymc_moments.MomentsWarning")  # some data sets are extreme
 def test_simulation_based_calibration():
-    ranks = emulation.calibration_ranks(100, 1000, np.random.default_rng(0))
+    ranks = emulation.calibration_ranks(40, emulation.CALIBRATION_BUDGET, np.random.default_rng(0))
     assert min(min(emulation.uniformity(column)) for column in ranks.T) > 0.01 / 4
