@@ -8,7 +8,7 @@ import pytensor.tensor as pt
 from scipy.special import ndtri, softmax
 
 from pymc_moments.emulation.coding import ArgumentCoding, StatisticCoding
-from pymc_moments.numerics.conditional_mixture import Mixture, Values, log_sum_exp
+from pymc_moments.numerics.conditional_mixture import NUMPY, Mixture, Values, log_sum_exp
 from pymc_moments.numerics.network import Network, run_together, train
 
 HIDDEN = (64, 64, 64)
@@ -31,6 +31,9 @@ FAR_SAY = 0.1
 # The fence holds every simulation that is rated within this many nats of the focus's median, with
 # this margin in standard deviations of the focus.
 FENCE_DEPTH, FENCE_MARGIN = 10.0, 2.0
+
+# No network's log density counts for more than this above the middle of the ensemble's.
+MOST_DISSENT = 2.0
 
 
 class Member(NamedTuple):
@@ -60,7 +63,7 @@ class LearnedDensity:
         inputs = self.arguments(arguments)
         residuals, inputs = self.statistics.residuals(coded, inputs), inputs.astype(np.float32)
         each = [m.log_density(network(inputs), residuals) for m, network in self.members]
-        return log_sum_exp(np.stack(each, axis=-1)) - np.log(len(each)) - self._trespass(inputs, np)
+        return _pooled(np.stack(each, axis=-1), len(each), NUMPY) - self._trespass(inputs, np)
 
     def log_density_graph(self, arguments: Any, coded: Values) -> Any:
         """Do the same in PyTensor for one row. All members take one pass, which compiles faster."""
@@ -68,7 +71,7 @@ class LearnedDensity:
         inputs = self.arguments(arguments, pt)
         outputs = run_together([member.network for member in self.members], inputs, pt)[:, 0]
         each = mixture.log_density(outputs, self.statistics.residuals(coded, inputs), pt)
-        return log_sum_exp(each, pt) - np.log(len(self.members)) - self._trespass(inputs[0], pt)
+        return _pooled(each, len(self.members), pt) - self._trespass(inputs[0], pt)
 
     def fenced(self, arguments: np.ndarray, observed: np.ndarray, focus: np.ndarray) -> Self:
         """Add a fence around the simulated arguments at which the data are plausible."""
@@ -168,6 +171,14 @@ def learn_density(
     members += [fit(winner.mixture, fold, decay)[1] for fold in range(1, ENSEMBLE_SIZE)]
     density = LearnedDensity(argument_coding, coding, tuple(members))
     return density.fenced(arguments, observed, focus)
+
+
+def _pooled(logs: Any, count: int, xp: Any) -> Any:
+    """Average densities over the last axis, capped so that one stray tail cannot attract draws."""
+    if count > 2:
+        middle = (logs.sum(axis=-1) - logs.max(axis=-1) - logs.min(axis=-1)) / (count - 2)
+        logs = xp.minimum(logs, middle[..., None] + MOST_DISSENT)
+    return log_sum_exp(logs, xp) - np.log(count)
 
 
 def _ladder(dimension: int) -> list[Mixture]:
