@@ -161,7 +161,7 @@ def normality(
     names, distances, problems = data["statistic"].values, data["distance"].values, []
     remedy = (
         "Transform them (a log often serves), use steadier ones such as quantiles, or use "
-        "estimator='semiparametric' or pmm.sample_emulated."
+        "estimator='semiparametric'."
     )
     if data["flagged"].any():
         listed = worst_names(names, distances, data["flagged"])
