@@ -1,6 +1,5 @@
 """The one seam for simulation: a batch of parameters in, an array of statistics out."""
 
-import logging
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
@@ -11,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from pymc_moments.common import check_count, warn
+from pymc_moments.common import check_count, logger, warn
 from pymc_moments.simulation.blocks import Block, Deliver, Job, Result
 from pymc_moments.simulation.functions import UserFunctions
 from pymc_moments.simulation.layout import Layout
@@ -20,8 +19,6 @@ from pymc_moments.simulation.pace import Pace
 from pymc_moments.simulation.store import Request
 from pymc_moments.simulation.streams import keeping_global_generator
 from pymc_moments.simulation.workers import workers_of
-
-_log = logging.getLogger("pymc.moments")
 
 # A block's data stay near the processor's cache, yet many rows share the cost of a NumPy call.
 BLOCK_ELEMENTS = 2**17
@@ -186,7 +183,7 @@ class Simulation:
     def _advise_blocks(self, count: int, seconds: float) -> None:
         if self._may_advise_blocks and count > 1:
             self._may_advise_blocks = False
-            _log.warning(
+            logger.warning(
                 "The batched simulator took %.0f s for a block of %d, which workers cannot share "
                 "and a crash would lose. Consider @pmm.batched(block_size=%d).",
                 *(seconds, count, max(count / seconds / 10, 1)),

@@ -1,7 +1,6 @@
 """Running blocks on an executor, and waiting for every one of them."""
 
 import functools
-import logging
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
@@ -10,12 +9,11 @@ from itertools import islice
 from queue import Empty, SimpleQueue
 from typing import Any
 
+from pymc_moments.common import logger
 from pymc_moments.simulation.blocks import Block, Deliver, Job, Result
 from pymc_moments.simulation.functions import SimulationError, describe
 from pymc_moments.simulation.pace import Pace
 from pymc_moments.simulation.pools import pool_of
-
-_log = logging.getLogger("pymc.moments")
 
 # Each worker has its next task at hand when it finishes one.
 TASKS_PER_WORKER = 2
@@ -37,7 +35,7 @@ class Workers:
         waiting = deque(blocks)
         while waiting:
             if lost := self._run_until_death(job, waiting, deliver):
-                _log.warning("A worker died. Its simulations are run again.")
+                logger.warning("A worker died. Its simulations are run again.")
                 self._recover(job, lost, deliver)
 
     def release(self) -> None:
