@@ -26,11 +26,11 @@ from .model.convert import from_simulator as from_simulator
 from .model.distributions import ABC as ABC
 from .model.distributions import SyntheticLikelihood as SyntheticLikelihood
 from .model.moment_likelihood import MomentLikelihood as MomentLikelihood
-from .population.evaluation import log_likelihood as log_likelihood
 from .population.evidence import compare_abc as compare_abc
+from .population.log_likelihood import log_likelihood as log_likelihood
 from .population.sampling import sample_abc as sample_abc
 from .population.table import ReferenceTable as ReferenceTable
-from .population.table import reference_table as reference_table
+from .population.tabulation import reference_table as reference_table
 from .selection.choosing import Selection as Selection
 from .selection.choosing import select_statistics as select_statistics
 from .selection.learning import learn_summary as learn_summary

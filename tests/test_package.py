@@ -24,6 +24,7 @@ LAYERS = [
     "numerics",
     "summaries",
     "simulation",
+    "drawing",
     "internals",
     "common",
 ]

@@ -14,6 +14,7 @@ from pymc_moments.diagnostics.fit import Fit
 from pymc_moments.diagnostics.predictive import FEWEST_SIMULATIONS
 from pymc_moments.diagnostics.synthetic import assuming_normality
 from pymc_moments.estimation.estimate import Estimate
+from pymc_moments.simulation.workers import sharing_workers
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -66,6 +67,7 @@ class Diagnosis:
         return "\n".join([head, "", *map(repr, ordered), *skipped])
 
 
+@sharing_workers
 def diagnose(
     fit: Any,
     *,

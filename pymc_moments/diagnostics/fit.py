@@ -15,9 +15,7 @@ from pymc_moments.diagnostics.check import NotApplicable, NotPossible
 from pymc_moments.model import graph
 from pymc_moments.model.likelihoods import Likelihood
 from pymc_moments.model.problem import Problem
-from pymc_moments.numerics.distances import NORMS
 from pymc_moments.population.importance import draw_prior
-from pymc_moments.selection.training import simulator_inputs
 from pymc_moments.simulation.streams import new_key
 
 N_PRIOR_DRAWS = 4000
@@ -80,28 +78,34 @@ class Fit:
         several = len(self.likelihoods) > 1
         return [f"{lik.name}: " * several + n for lik in likelihoods for n in lik.simulation.names]
 
+    def matched(self, suffix: str) -> np.ndarray | None:
+        """Return the observed values of one likelihood's recorded statistics, if they are known."""
+        if (name := f"abc_observed{suffix}") in self.stats:
+            return self.stats[name].values[0, 0]
+        return None if self.model is None else self.likelihood(suffix).simulation.observed
+
     def observed(self, likelihood: Likelihood) -> np.ndarray:
-        """Return the statistics that the fit matched."""
-        observed = likelihood.simulation.observed
-        if self.tree.attrs.get("method") == "table":
-            # A table can be matched to any statistics, and its result does not say which.
-            last = self.stats.isel(chain=0, draw=-1)
-            series = pd.Series(observed, likelihood.simulation.names)
-            gaps = last["abc_summary"] - series.reindex(last["statistic"].values).to_numpy()
-            scaled = (gaps / last["abc_scale"]).values[None]
-            if not any(np.allclose(norm(scaled), last["abc_distance"]) for norm in NORMS.values()):
-                raise NotPossible(
-                    "The table may have been matched to other statistics than the model's "
-                    "observed ones. Give a model with the same data, and use a named norm."
-                )
-        return observed
+        """Return all of a likelihood's observed statistics. A table may have matched others."""
+        observed = pd.Series(likelihood.simulation.observed, likelihood.simulation.names)
+        if self.tree.attrs.get("method") != "table":
+            return observed.to_numpy()
+        matched = self.stats["abc_observed"][0, 0].to_series().reindex(observed.index)
+        if matched.notna().all():
+            return matched.to_numpy()
+        if matched.isna().all() or "observed_data" not in self.tree.children:
+            raise NotPossible(
+                "The table was matched to other statistics than the model's observed ones, and "
+                f"{list(matched.index[matched.isna()])} are unknown. Match all, or give the table "
+                "a model with the same data."
+            )
+        return observed.to_numpy()
 
     @cached_property
     def parameters(self) -> list[str]:
         """The variables to judge: those that feed a simulator, or else all."""
         if self.model is None:
             return list(map(str, self.posterior))
-        return simulator_inputs(self.model) or [rv.name for rv in self.model.free_RVs]
+        return graph.simulator_inputs(self.model) or [rv.name for rv in self.model.free_RVs]
 
     def table(self, draws: xr.Dataset) -> pd.DataFrame:
         """Give each element of the parameters a column, labelled as ArviZ would."""
@@ -148,8 +152,7 @@ class Fit:
 
     def simulate(self, likelihood: Likelihood, points: np.ndarray, repeats: int = 1) -> np.ndarray:
         """Return a (points, repeats, statistics) array."""
-        with self.problem.running(self.rng):
-            return self.problem.statistics(likelihood, points, new_key(self.rng), repeats)
+        return self.problem.statistics(likelihood, points, new_key(self.rng), repeats)
 
     def _check_model(self, model: pm.Model) -> None:
         if missing := [rv.name for rv in model.free_RVs if rv.name not in self.posterior]:

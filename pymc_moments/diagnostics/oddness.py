@@ -9,6 +9,7 @@ import numpy as np
 from scipy import special, stats
 
 from pymc_moments.numerics.distances import decorrelation
+from pymc_moments.numerics.scaling import uniform_scores
 
 LONE_LOG_ODDS = 20.0
 
@@ -39,8 +40,7 @@ def normal_scores(columns: np.ndarray) -> np.ndarray:
 
     By rank alone, a value far beyond all others would be no odder than any column's largest.
     """
-    n = len(columns)
-    scores = special.ndtri((stats.rankdata(columns, axis=0) - 0.5) / n)
+    scores = special.ndtri(uniform_scores(columns))
     for sign in (1, -1):
         levels = np.quantile(sign * columns, [0.5, 0.9, 0.98], axis=0)
         for index in np.flatnonzero((sign * columns > levels[-1]).any(axis=0)):

@@ -6,7 +6,7 @@ import numpy as np
 import xarray as xr
 from scipy import special
 
-from pymc_moments.selection.drawing import (
+from pymc_moments.drawing import (
     FLAGGED,
     MOST_PANELS,
     MOST_ROWS,

@@ -12,12 +12,13 @@ from pymc_moments.diagnostics import plots
 from pymc_moments.diagnostics.check import FALSE_ALARM, Check, NotPossible, worst_names
 from pymc_moments.diagnostics.fit import Fit
 from pymc_moments.diagnostics.oddness import oddness
+from pymc_moments.drawing import largest
 from pymc_moments.numerics.distances import decorrelation
 from pymc_moments.numerics.moment_steps import list_names
 from pymc_moments.numerics.regression import fit_linear
 from pymc_moments.population.results import labelled
-from pymc_moments.selection.drawing import largest
 from pymc_moments.selection.information import smooth_functions
+from pymc_moments.simulation.workers import sharing_workers
 
 # With fewer, no p-value could be small enough to fail the test.
 FEWEST_SIMULATIONS = 800
@@ -29,6 +30,7 @@ RIDGE, RIDGE_LENGTH = 0.5, 4.0
 MOST_ON_RIDGE = 24
 
 
+@sharing_workers
 def misfit(
     fit: xr.DataTree,
     *,

@@ -13,10 +13,10 @@ from pymc_moments.diagnostics.check import FALSE_ALARM, Check, worst_names
 from pymc_moments.model.likelihoods import ABCSettings, Discrepancy
 from pymc_moments.numerics.regression import adjust_by_mode
 from pymc_moments.numerics.weights import normalise, resample
-from pymc_moments.population.results import ADJUSTMENTS
-from pymc_moments.population.run import checked_share
-from pymc_moments.population.table import BATCH, ReferenceTable
-from pymc_moments.selection.training import scalar_columns
+from pymc_moments.population.adjustment import ADJUSTMENTS, adjustable
+from pymc_moments.population.narrowing import check_keep
+from pymc_moments.population.table import SCALE_ROWS, ReferenceTable
+from pymc_moments.simulation.layout import scalar_columns
 
 FEWEST_KEPT = 20
 INTERVALS = (0.5, 0.9)
@@ -64,7 +64,7 @@ def calibration(
     rng = np.random.default_rng(random_seed)
     if isinstance(source, ReferenceTable):
         check_choice("adjust", adjust, ADJUSTMENTS)
-        checked_share(keep)
+        check_keep(keep)
         pit = _table_ranks(source, keep, adjust, check_count("n_tests", n_tests, 20), rng)
     elif isinstance(getattr(source, "simulations", None), xr.DataTree):
         pit = _simuk_ranks(source, rng)
@@ -127,11 +127,10 @@ def _table_ranks(
     problem = table.problem
     points = problem.points(table.parameters, rng)[usable]
     varies = np.ptp(points, axis=0) > 0
-    points, moved = points[:, varies], ~problem.space.discrete[varies]
     settings = ABCSettings("uniform", "auto", "euclidean", None, 1)
     measure = Discrepancy("table", tuple(table.statistics), np.median(statistics, axis=0), settings)
-    rows = rng.permutation(len(points))[:BATCH]
-    measure.learn_scale(statistics[rows, None], points[rows])
+    rows = rng.permutation(len(points))[:SCALE_ROWS]
+    measure.learn_scale(statistics[rows, None], points[rows][:, varies])
 
     pit, shuffled = [], rng.permutation(len(points))
     for row in shuffled[resample(log_weight[shuffled], n_tests, rng)]:
@@ -140,12 +139,13 @@ def _table_ranks(
         distances[row] = np.inf
         near = np.flatnonzero(distances <= np.partition(distances, count - 1)[count - 1])
         draws, weights = points[near], normalise(log_weight[near])
-        if adjust is not None and moved.any():
+        if adjust is not None and (moved := adjustable(problem, draws, weights) & varies).any():
             gaps, ridge = statistics[near] - statistics[row], adjust == "ridge"
             draws[:, moved] = adjust_by_mode(draws[:, moved], gaps, log_weight[near], ridge, rng)
         # The truth is one more draw, and a random place within its own weight makes ranks smooth.
         own = weights @ weights
-        pit.append((weights @ (draws < points[row]) + own * rng.random(len(moved))) / (1 + own))
+        below = (weights @ (draws < points[row]))[varies]
+        pit.append((below + own * rng.random(len(below))) / (1 + own))
     return pd.DataFrame(pit, columns=np.array(problem.space.names)[varies])
 
 

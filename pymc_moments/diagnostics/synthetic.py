@@ -14,7 +14,10 @@ from pymc_moments.diagnostics.check import Check, NotApplicable, NotPossible, wo
 from pymc_moments.diagnostics.fit import Fit
 from pymc_moments.model.synthetic import SyntheticEstimator
 from pymc_moments.numerics.distances import decorrelation
+from pymc_moments.numerics.scaling import uniform_scores
+from pymc_moments.numerics.synthetic import noise_variances
 from pymc_moments.population.noise import TARGET_NOISE, simulations_for
+from pymc_moments.simulation.workers import sharing_workers
 
 MULTIPLES = (0.25, 0.5, 1, 2, 4)
 # Each point gets this many times n_sim simulations, which are split into estimates of each size.
@@ -28,6 +31,7 @@ FEWEST_SIMULATIONS = 500
 LEVELS = special.ndtr(np.linspace(-2.8, 2.8, 41))
 
 
+@sharing_workers
 def noise(
     fit: xr.DataTree,
     *,
@@ -100,14 +104,10 @@ def _noise(likelihood: SyntheticEstimator, pool: np.ndarray, n_sim: int) -> floa
     count = pool.shape[1] // n_sim
     groups = pool[:, : count * n_sim].reshape(-1, n_sim, pool.shape[2])
     values = likelihood.outcomes(groups).reshape(-1, count)
-    # Estimates that are often zero stick a chain as surely as noisy ones do.
-    variances = [
-        row[ok].var(ddof=1) + (~ok).sum() / ok.sum() if ok.sum() > 1 else np.inf
-        for row, ok in zip(values, np.isfinite(values), strict=True)
-    ]
-    return float(np.sqrt(np.median(variances)))
+    return float(np.sqrt(np.median(noise_variances(values))))
 
 
+@sharing_workers
 def normality(
     fit: xr.DataTree,
     *,
@@ -184,7 +184,7 @@ def assuming_normality(read: Fit) -> list[Any]:
 def _shape(simulated: np.ndarray) -> xr.Dataset:
     z = (simulated - simulated.mean(axis=0)) / simulated.std(axis=0)
     # Mid-ranks keep the steps of a count from being taken for a wrong shape.
-    distances = np.abs((stats.rankdata(z, axis=0) - 0.5) / len(z) - special.ndtr(z)).max(axis=0)
+    distances = np.abs(uniform_scores(z) - special.ndtr(z)).max(axis=0)
     whitened = z @ decorrelation(z.T @ z / len(z))
     radii, (n, k) = (whitened**2).sum(axis=1), whitened.shape
     # Among the rows that gave the covariance, squared radii follow a beta law.

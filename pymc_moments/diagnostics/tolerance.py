@@ -13,7 +13,8 @@ from pymc_moments.diagnostics.fit import Fit
 from pymc_moments.model.likelihoods import ABCLikelihood
 from pymc_moments.numerics.regression import adjust_by_mode
 from pymc_moments.numerics.weights import effective_size
-from pymc_moments.population.inflation import MOST_PARTICLES, REPORTED_WIDENING
+from pymc_moments.population.adjustment import FARTHEST
+from pymc_moments.population.reports import MOST_PARTICLES, REPORTED_WIDENING
 
 SHARES = (0.05, 0.1, 0.25, 0.5, 0.75, 1.0)
 # This nearest share of the draws is compared with all of them.
@@ -35,7 +36,7 @@ def epsilon(
     Parameters
     ----------
     fit, model, random_seed
-        As for `misfit`. Without the model, only widths are judged.
+        As for `misfit`. In a result of ``pm.sample``, only widths are judged without the model.
 
     Returns
     -------
@@ -124,11 +125,11 @@ def _at_zero(read: Fit, suffixes: list[str], values: np.ndarray) -> tuple[np.nda
     recorded = [read.stats[f"abc_summary{suffix}"].values for suffix in suffixes]
     statistics = np.hstack([part.reshape(len(values), -1) for part in recorded])
     centre = statistics.mean(axis=0)
-    knows_data = read.model is not None and read.tree.attrs.get("method") != "table"
-    if knows_data:
-        observed = np.concatenate([read.observed(read.likelihood(suffix)) for suffix in suffixes])
-        # A line cannot be trusted out to a statistic that the model never nears.
-        centre = np.where(np.abs(observed - centre) > 4 * statistics.std(axis=0), centre, observed)
+    matched = [part for part in map(read.matched, suffixes) if part is not None]
+    if matched:
+        observed = np.concatenate(matched)
+        too_far = np.abs(observed - centre) > FARTHEST * statistics.std(axis=0)
+        centre = np.where(too_far, centre, observed)
     # Repeats of one simulation would defeat the regression's leave-one-out errors.
     _, rows, counts = np.unique(
         np.c_[values, statistics], axis=0, return_index=True, return_counts=True
@@ -142,7 +143,7 @@ def _at_zero(read: Fit, suffixes: list[str], values: np.ndarray) -> tuple[np.nda
     adjusted = adjust_by_mode(standard, statistics[rows] - centre, np.log(counts), True, read.rng)
     mean = np.average(adjusted, axis=0, weights=counts)
     sd = np.sqrt(np.average((adjusted - mean) ** 2, axis=0, weights=counts))
-    return middle + spread * mean if knows_data else unknown, spread * sd
+    return middle + spread * mean if matched else unknown, spread * sd
 
 
 def annealing(fit: xr.DataTree, *, model: pm.Model | None = None) -> Check:

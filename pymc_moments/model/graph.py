@@ -74,6 +74,12 @@ def parents_of(model: pm.Model, likelihoods: Sequence[Variable]) -> list[Variabl
     return value_variables_in(model, model.replace_rvs_by_values(params)) if params else []
 
 
+def simulator_inputs(model: pm.Model) -> list[str]:
+    """Name the free variables that feed the model's simulators."""
+    parents = parents_of(model, simulator_likelihoods(model))
+    return [model.values_to_rvs[var].name for var in parents]
+
+
 def claimed_by(model: pm.Model, likelihoods: Sequence[Variable]) -> list[Variable]:
     """Return the value variables that our step takes by default.
 

@@ -129,7 +129,7 @@ class Problem:
         terms = [term for rv, term in self._terms.items() if rv not in self.model.free_RVs]
         return not set(self.context.variables).isdisjoint(ancestors(terms))
 
-    @property
+    @cached_property
     def linear(self) -> np.ndarray:
         """Which coordinates lie on a line, and are neither angles nor labels."""
         linear = np.ones(self.space.size, bool)

@@ -7,11 +7,11 @@ from functools import cached_property
 import numpy as np
 from scipy.special import gammaln
 
-from pymc_moments.numerics.weights import effective_size, normalise, resample
+from pymc_moments.numerics.weights import effective_size, normalise, resample, weighted_variance
 
 COMPONENT_COUNTS = (2, 3, 5, 8, 12)
-MAX_FIT_PARTICLES = 1500
-MAX_EM_STEPS = 30
+MOST_FIT_PARTICLES = 1500
+MOST_EM_STEPS = 30
 
 
 @dataclass(frozen=True)
@@ -99,16 +99,16 @@ def fit_mixture(
     The points must differ in every coordinate.
     """
     size = effective_size(log_weights)
-    if len(points) > MAX_FIT_PARTICLES:
+    if len(points) > MOST_FIT_PARTICLES:
         chosen, counts = np.unique(
-            resample(log_weights, MAX_FIT_PARTICLES, rng), return_counts=True
+            resample(log_weights, MOST_FIT_PARTICLES, rng), return_counts=True
         )
         points, log_weights = points[chosen], np.log(counts)
         size = min(size, effective_size(log_weights))
     weights = normalise(log_weights)
     d = points.shape[1]
     centre = weights @ points
-    sd = np.sqrt(weights @ (points - centre) ** 2)
+    sd = np.sqrt(weighted_variance(points, weights))
     standard = (points - centre) / sd
 
     # Each parameter must earn half as much again as Akaike's criterion asks.
@@ -152,7 +152,7 @@ def _expectation_maximisation(
     """Return the mean log density, and the shares, means and Cholesky factors that give it."""
     d = points.shape[1]
     score = -np.inf
-    for _ in range(MAX_EM_STEPS):
+    for _ in range(MOST_EM_STEPS):
         mass = membership * weights
         mass = mass[mass.sum(axis=1) > 0.5 / size]
         shares = mass.sum(axis=1)

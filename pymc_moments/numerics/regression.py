@@ -6,12 +6,12 @@ import numpy as np
 from scipy.sparse.csgraph import connected_components
 
 from pymc_moments.numerics.mixture import StudentMixture, fit_mixture
-from pymc_moments.numerics.weights import clip_largest, effective_size, normalise
+from pymc_moments.numerics.weights import clip_largest, effective_size, normalise, weighted_variance
 
 # Ridge penalties on standardised features. The last leaves the intercept alone.
 PENALTIES = (0.0, *np.geomspace(1e-4, 10, 11), np.inf)
 # The most that the heteroscedastic correction may stretch or shrink a residual.
-MAX_STRETCH = 3.0
+MOST_STRETCH = 3.0
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ def fit_linear(
     `weights` sum to one. Constant and duplicated features do no harm.
     """
     centre, mean = weights @ features, weights @ responses
-    sd = np.sqrt(weights @ (features - centre) ** 2)
+    sd = np.sqrt(weighted_variance(features, weights))
     sd = np.where(sd > 1e-12 * np.abs(centre), sd, np.inf)
     standard, centred = (features - centre) / sd, responses - mean
     variances, directions = np.linalg.eigh(standard.T @ (standard * weights[:, None]))
@@ -76,7 +76,7 @@ def regression_adjust(
     variance = weights @ mean.residuals**2
     # Exact zeros need a floor, but any larger one would flatten the slope.
     spread = fit_linear(gaps, np.log(mean.residuals**2 + 1e-8 * variance + 1e-300), weights)
-    stretch = np.clip(np.exp(-gaps @ spread.slopes / 2), 1 / MAX_STRETCH, MAX_STRETCH)
+    stretch = np.clip(np.exp(-gaps @ spread.slopes / 2), 1 / MOST_STRETCH, MOST_STRETCH)
     return mean.intercept + mean.residuals * stretch
 
 
@@ -122,11 +122,10 @@ def widening(
     """Return each coordinate's standard deviation, as a multiple of that after adjustment."""
     weights = normalise(log_weights)
     adjusted = adjust_by_mode(points, gaps, log_weights, True, rng)
-    before, after = (weights @ (x - weights @ x) ** 2 for x in (points, adjusted))
+    before, after = (weighted_variance(x, weights) for x in (points, adjusted))
     return np.sqrt(before / np.maximum(after, 1e-6 * before))
 
 
 def lies_beyond(gaps: np.ndarray, weights: np.ndarray, n_sd: float) -> np.ndarray:
     """Mark the statistics whose observed value is over `n_sd` sd from the particles' mean."""
-    centre = weights @ gaps
-    return np.abs(centre) > n_sd * np.sqrt(weights @ (gaps - centre) ** 2)
+    return np.abs(weights @ gaps) > n_sd * np.sqrt(weighted_variance(gaps, weights))

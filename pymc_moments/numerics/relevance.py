@@ -4,18 +4,14 @@ from itertools import combinations
 
 import numpy as np
 from scipy.special import chdtri, ndtri
-from scipy.stats import rankdata
+
+from pymc_moments.numerics.scaling import standardised, uniform_scores
 
 MOST_ROWS = 6000
 FALSE_ALARM = 1e-3
 # An uninformative statistic keeps this weight, which leaves its scale finite.
 LEAST_WEIGHT = 0.003
 N_PROBES, N_NEIGHBOURS = 300, 8
-
-
-def uniform_scores(values: np.ndarray) -> np.ndarray:
-    """Replace each column by its ranks within (0, 1), which no unit or outlier affects."""
-    return (rankdata(values, axis=0) - 0.5) / len(values)
 
 
 def relevance(points: np.ndarray, statistics: np.ndarray) -> np.ndarray:
@@ -25,14 +21,14 @@ def relevance(points: np.ndarray, statistics: np.ndarray) -> np.ndarray:
     spread, and what it adds to the other statistics in predicting one parameter. The parameters
     enter through waves and products, so even functions count. What chance could give is zero.
     """
-    uniform, scores = uniform_scores(points), _standardised(ndtri(uniform_scores(statistics)))
+    uniform, scores = uniform_scores(points), standardised(ndtri(uniform_scores(statistics)))
     normal, (n, d) = ndtri(uniform), points.shape
     waves = [np.cos(np.pi * order * uniform) for order in range(1, 6 if d <= 10 else 3)]
     products = [normal[:, [i]] * normal[:, [j]] for i, j in combinations(range(d), 2) if d <= 8]
-    basis = np.linalg.qr(_standardised(np.hstack([normal, normal**2, *waves, *products])))[0]
+    basis = np.linalg.qr(standardised(np.hstack([normal, normal**2, *waves, *products])))[0]
     shares = [
         _beyond_chance(((basis.T @ response) ** 2).sum(axis=0) / n, basis.shape[1], n)
-        for response in (scores, _standardised(np.abs(scores)))
+        for response in (scores, standardised(np.abs(scores)))
     ]
     # A statistic that ignores the parameters can still cancel another's noise.
     precision = np.linalg.inv(scores.T @ scores / n + 1e-6 * np.eye(scores.shape[1]))
@@ -78,11 +74,6 @@ def informative_weights(
     # To take up weights, or to drop them again, needs clear evidence.
     bar = (2 if earlier is None else -2) * gains.std() / np.sqrt(n_probes)
     return weights if gains.mean() > bar else None
-
-
-def _standardised(values: np.ndarray) -> np.ndarray:
-    sd = values.std(axis=0)
-    return (values - values.mean(axis=0)) / np.where(sd > 1e-9, sd, np.inf)
 
 
 def _beyond_chance(

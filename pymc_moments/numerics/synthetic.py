@@ -172,3 +172,16 @@ def redundant_columns(statistics: np.ndarray) -> np.ndarray:
         if not redundant[index]:
             basis = np.vstack([basis, column / np.linalg.norm(column)])
     return redundant
+
+
+def noise_variances(estimates: np.ndarray) -> np.ndarray:
+    """Return the variance of each row of repeated log-likelihood estimates.
+
+    Estimates that are often zero stick a chain as surely as noisy ones do, so their odds are added.
+    """
+    return np.array(
+        [
+            (row[ok].var(ddof=1) if ok.sum() > 1 else 0.0) + (~ok).sum() / max(ok.sum(), 1)
+            for row, ok in zip(estimates, np.isfinite(estimates), strict=True)
+        ]
+    )

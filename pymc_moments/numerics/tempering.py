@@ -12,7 +12,7 @@ from pymc_moments.numerics.weights import effective_size, resample
 
 type LogDensity = Callable[[np.ndarray], np.ndarray]
 
-MAX_STAGES = 200
+MOST_STAGES = 200
 # The share of the effective sample size that one stage keeps.
 KEPT_SHARE = 0.5
 
@@ -53,7 +53,7 @@ def temper(
             f"Almost none of {len(points)} points near the prior has a finite log density. Narrow "
             "the priors to the region that the potentials and other likelihoods allow."
         )
-    for _ in range(MAX_STAGES):
+    for _ in range(MOST_STAGES):
         inside = targets > -np.inf
         points, targets = points[inside], targets[inside]
         ratios = targets - start.log_density(points)
@@ -75,7 +75,7 @@ def temper(
         if power == 1:
             return Tempered(points, walk.fit, memory)
     raise RuntimeError(
-        f"The posterior was not reached in {MAX_STAGES} stages, so it may be improper. Give every "
+        f"The posterior was not reached in {MOST_STAGES} stages, so it may be improper. Give every "
         "parameter a proper prior."
     )
 

@@ -15,6 +15,11 @@ def normalise(log_weights: np.ndarray) -> np.ndarray:
     return weights / weights.sum()
 
 
+def weighted_variance(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Return each column's variance under weights that sum to one."""
+    return weights @ (values - weights @ values) ** 2
+
+
 def effective_size(log_weights: np.ndarray) -> float:
     """Return Kish's effective sample size, (Σw)² / Σw²."""
     if log_weights.max(initial=-np.inf) == -np.inf:

@@ -14,7 +14,7 @@ from pymc_moments.population.narrowing import (
     first_true,
     lowest_hit_rate,
 )
-from pymc_moments.population.pool import Particles
+from pymc_moments.population.particles import Particles
 
 if TYPE_CHECKING:
     from pymc_moments.population.smc import Annealer

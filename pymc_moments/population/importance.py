@@ -16,7 +16,7 @@ from pymc_moments.numerics.proposals import defended, fit_bulk
 from pymc_moments.numerics.weights import effective_size, log_sum
 from pymc_moments.population.groups import Group, whole_group
 from pymc_moments.population.narrowing import narrow
-from pymc_moments.population.pool import Particles, concatenate
+from pymc_moments.population.particles import Particles, concatenate
 from pymc_moments.population.results import Population
 
 LARGEST_BATCH = 2**17
@@ -140,7 +140,7 @@ class Collector:
 
     def _hits(self, particles: Particles) -> Callable[[list[float]], float]:
         if self.proposal is None and np.ptp(particles.log_supply) == 0:
-            return lambda widths: effective_size(particles.log_likelihood(self.likelihoods, widths))
+            return particles.hits(self.likelihoods)
         return lambda widths: effective_size(particles.log_weights(self.likelihoods, widths))
 
     def _alive(self, particles: Particles) -> Particles:

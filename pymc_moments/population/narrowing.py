@@ -1,5 +1,6 @@
 """Lowering epsilon, or a temperature, as far as a set of particles can bear."""
 
+import numbers
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 
@@ -21,6 +22,30 @@ def lowest_hit_rate(n_statistics: int) -> float:
     error needs a lower rate, and cost sets the limit.
     """
     return max(0.007, 0.03 / n_statistics**1.3)
+
+
+def check_keep(keep: float | None) -> None:
+    """Refuse a share of simulations to keep that is no share."""
+    if keep is not None and not (isinstance(keep, numbers.Real) and 0 < keep <= 1):
+        raise ValueError(f"keep must be a share above 0 and at most 1, such as 0.01, got {keep!r}.")
+
+
+def affordable_size(draws: int, n_particles: int, adjusted: bool) -> float:
+    """Return the effective sample size to aim for, when a budget must also buy a small epsilon.
+
+    Adjustment removes most of the bias of a wide epsilon, so it leaves more to the sample size.
+    """
+    return min(draws, (15 if adjusted else 4) * n_particles**0.5, n_particles / 5 + 1)
+
+
+def count_to_keep(
+    keep: float | None, draws: int, n_particles: int, n_statistics: int, adjusted: bool
+) -> int:
+    """Return how many of the nearest particles an epsilon is to let in."""
+    if keep is not None:
+        return max(round(keep * n_particles), 1)
+    usual = lowest_hit_rate(n_statistics) * n_particles
+    return max(round(min(draws, max(usual, affordable_size(draws, n_particles, adjusted)))), 1)
 
 
 def first_true(holds: Callable[[int], bool], count: int) -> int:

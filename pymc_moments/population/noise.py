@@ -6,6 +6,7 @@ import numpy as np
 
 from pymc_moments.common import is_auto
 from pymc_moments.model.synthetic import ShrinkageEstimator, SyntheticEstimator
+from pymc_moments.numerics.synthetic import noise_variances
 from pymc_moments.numerics.weights import clip_largest, normalise, resample
 from pymc_moments.population.groups import Group
 from pymc_moments.simulation.streams import new_key
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
 # Noisier estimates make a chain stick; quieter ones cost more than they gain. The optimum is flat:
 # from 0.75 to 1.1, the simulations per effective sample change by about a tenth.
 TARGET_NOISE = 1.0
-MAX_N_SIM = 5000
+MOST_N_SIM = 5000
 REPEATS = 6
 # An estimator learns from simulations at this many points, whenever the temperature has fallen
 # by COOLING, and at temperature 1 until the posterior stays where it is.
@@ -180,19 +181,14 @@ def log_likelihood_noise(
     """Return the usual standard deviation of repeated log-likelihood estimates at the points."""
     repeated = np.repeat(points, REPEATS, axis=0)
     values = group.outcomes(likelihood, repeated, rng).reshape(-1, REPEATS)
-    # Estimates that are often zero stick a chain as surely as noisy ones do.
-    variances = [
-        (row[ok].var(ddof=1) if ok.sum() > 1 else 0.0) + (~ok).sum() / max(ok.sum(), 1)
-        for row, ok in zip(values, np.isfinite(values), strict=True)
-    ]
     # The median of sample variances is low by about this factor.
-    return float(np.sqrt(np.median(variances) / (1 - 2 / (9 * (REPEATS - 1))) ** 3))
+    return float(np.sqrt(np.median(noise_variances(values)) / (1 - 2 / (9 * (REPEATS - 1))) ** 3))
 
 
 def simulations_for(likelihood: SyntheticEstimator, noise_ratio: float) -> int:
     """Return the `n_sim` that divides the present noise by `noise_ratio`."""
     wanted = likelihood.fewest - 1 + _spare(likelihood, likelihood.n_sim) * noise_ratio**2
-    return int(np.clip(wanted, likelihood.least_automatic, max(MAX_N_SIM, 10 * likelihood.fewest)))
+    return int(np.clip(wanted, likelihood.least_automatic, max(MOST_N_SIM, 10 * likelihood.fewest)))
 
 
 def noise_ratio(likelihood: SyntheticEstimator, n_sim: int) -> float:

@@ -10,15 +10,14 @@ from arviz_base import dict_to_dataset
 from arviz_stats.base import array_stats
 from pymc.backends.arviz import coords_and_dims_for_inferencedata, find_constants, find_observations
 
-from pymc_moments.common import check_choice, warn
+from pymc_moments.common import warn
 from pymc_moments.model.likelihoods import Discrepancy
 from pymc_moments.model.problem import Problem
-from pymc_moments.numerics.regression import adjust_by_mode, lies_beyond
 from pymc_moments.numerics.weights import effective_size, log_sum, normalise, resample
+from pymc_moments.population.adjustment import adjusted_particles
 from pymc_moments.population.narrowing import below_tie
-from pymc_moments.population.pool import Particles
+from pymc_moments.population.particles import Particles
 
-ADJUSTMENTS = (None, "linear", "ridge")
 FEWEST_EFFECTIVE = 100
 HIGHEST_PARETO_K = 0.7
 
@@ -81,6 +80,11 @@ class Population:
         """The importance weights, whose sum estimates the evidence."""
         return self.particles.log_weights(self.likelihoods, self.widths)
 
+    @property
+    def names(self) -> list[str]:
+        """The statistics of all the likelihoods."""
+        return [name for likelihood in self.likelihoods for name in likelihood.names]
+
     def subset(self, rows: np.ndarray) -> "Population":
         """Keep some of the particles."""
         return replace(self, particles=self.particles[rows])
@@ -98,14 +102,15 @@ class Population:
         self, draws: int, adjust: str | None, rng: np.random.Generator, attrs: Mapping[str, Any]
     ) -> xr.DataTree:
         """Adjust, diagnose and resample the particles."""
-        check_choice("adjust", adjust, ADJUSTMENTS)
         evidence, error = log_evidence(self.log_weights, self.n_drawn)
         alive = np.flatnonzero(self.log_weights > -np.inf)
         population = self.subset(rng.permutation(alive))
         log_weights, points = population.log_weights, population.particles.points
         matches, gaps = population.matches(rng)
         if adjust is not None:
-            points, log_weights = self._adjusted(points, gaps, log_weights, adjust == "ridge", rng)
+            points, log_weights = adjusted_particles(
+                self.problem, points, log_weights, gaps, self.names, adjust, rng
+            )
         size, shape = effective_size(log_weights), pareto_k(log_weights[log_weights > -np.inf])
         _warn_of_weights(size, shape, draws, normalise(log_weights).max())
 
@@ -162,43 +167,9 @@ class Population:
             found[f"summary{suffix}"] = (("particle", dim), outcomes[chosen])
             found[f"epsilon{suffix}"] = width
             found[f"scale{suffix}"] = (dim, likelihood.scale)
+            found[f"observed{suffix}"] = (dim, likelihood.observed)
             gaps.append(outcomes[chosen] - likelihood.observed)
         return found, np.hstack(gaps)
-
-    def _adjusted(
-        self,
-        points: np.ndarray,
-        gaps: np.ndarray,
-        log_weights: np.ndarray,
-        ridge: bool,
-        rng: np.random.Generator,
-    ) -> tuple[np.ndarray, np.ndarray]:
-        weights = normalise(log_weights)
-        sd = np.sqrt(weights @ (points - weights @ points) ** 2)
-        # A count that spans many values is as good as continuous.
-        continuous = self.problem.linear & (sd > 2 * self.problem.space.discrete)
-        if not continuous.any() or effective_size(log_weights) < 10:
-            return points, log_weights
-        beyond = lies_beyond(gaps, weights, 4)
-        if beyond.any():
-            names = np.array([name for lik in self.likelihoods for name in lik.names])
-            warn(
-                f"The observed statistics {names[beyond].tolist()} lie far outside the accepted "
-                "simulations, so the adjustment leaves them out. The model may be unable to match "
-                "them."
-            )
-        if beyond.all():
-            return points, log_weights
-        adjusted = points.copy()
-        adjusted[:, continuous] = adjust_by_mode(
-            points[:, continuous], gaps[:, ~beyond], log_weights, ridge, rng
-        )
-        # Transforms keep bounds, but a potential can still rule a point out.
-        inside = self.problem.log_density(adjusted) > -np.inf
-        if weights[inside].sum() < 0.5:
-            warn("The adjustment was skipped: it moved most particles outside the prior's support.")
-            return points, log_weights
-        return np.where(inside[:, None], adjusted, points), np.where(inside, log_weights, -np.inf)
 
 
 def _warn_of_weights(size: float, shape: float, draws: int, largest: float) -> None:

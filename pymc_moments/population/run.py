@@ -1,6 +1,5 @@
 """The course of a population ABC run: how it spends its simulations, and when it stops."""
 
-import numbers
 from collections.abc import Callable, Iterator
 from copy import copy
 from math import ceil
@@ -16,7 +15,7 @@ from pymc_moments.model.problem import Problem
 from pymc_moments.numerics.weights import effective_size
 from pymc_moments.population.groups import whole_group
 from pymc_moments.population.importance import Collector, proposal_from
-from pymc_moments.population.narrowing import lowest_hit_rate
+from pymc_moments.population.narrowing import affordable_size, count_to_keep, lowest_hit_rate
 from pymc_moments.population.pilot import ABC_BUDGET, FEWEST_HITS
 from pymc_moments.population.results import Population
 from pymc_moments.population.smc import Annealer, all_failed
@@ -39,21 +38,6 @@ def abc_problem(model: pm.Model, executor: Any, store: StorePath | None = None) 
     if not problem.likelihoods:
         raise ValueError("No free variable feeds the simulator, so there is nothing to fit.")
     return problem
-
-
-def checked_share(keep: float | None) -> float | None:
-    """Validate the share of simulations to keep."""
-    if keep is not None and not (isinstance(keep, numbers.Real) and 0 < keep <= 1):
-        raise ValueError(f"keep must be a share above 0 and at most 1, such as 0.01, got {keep!r}.")
-    return keep
-
-
-def affordable_size(draws: int, n_particles: int, adjusted: bool) -> float:
-    """Return the effective sample size to aim for, when a budget must also buy a small epsilon.
-
-    Adjustment removes most of the bias of a wide epsilon, so it leaves more to the sample size.
-    """
-    return min(draws, (15 if adjusted else 4) * n_particles**0.5, n_particles / 5 + 1)
 
 
 class Stage(NamedTuple):
@@ -89,14 +73,12 @@ class Run:
             for likelihood in self.likelihoods:
                 likelihood.width = None
         if any(likelihood.width is None for likelihood in self.likelihoods):
-            share = keep or lowest_hit_rate(sum(len(lik.names) for lik in self.likelihoods))
+            n_statistics = sum(len(lik.names) for lik in self.likelihoods)
+            share = keep or lowest_hit_rate(n_statistics)
             budget = budget or ceil(self.draws / share) * collector.cost
-            n_particles = budget // collector.cost
-            usual = min(
-                self.draws,
-                max(share * n_particles, affordable_size(self.draws, n_particles, False)),
+            collector.nearest = count_to_keep(
+                keep, self.draws, budget // collector.cost, n_statistics, adjusted=False
             )
-            collector.nearest = max(round(keep * n_particles if keep else usual), 1)
         collector.widths = [np.inf if lik.width is None else lik.width for lik in self.likelihoods]
         for _ in collector.run(budget, self.draws):
             yield self._collected(collector.size)

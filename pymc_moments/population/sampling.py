@@ -8,9 +8,11 @@ import pymc as pm
 import xarray as xr
 
 from pymc_moments.common import RandomSeed, check_choice, check_count, progress_bar
-from pymc_moments.population.inflation import report_inflation, report_ties
-from pymc_moments.population.results import ADJUSTMENTS, Population
-from pymc_moments.population.run import Run, Stage, abc_problem, checked_share
+from pymc_moments.population.adjustment import ADJUSTMENTS
+from pymc_moments.population.narrowing import check_keep
+from pymc_moments.population.reports import report_ties, report_widening
+from pymc_moments.population.results import Population
+from pymc_moments.population.run import Run, Stage, abc_problem
 from pymc_moments.simulation.store import StorePath
 
 METHODS = ("smc", "importance", "rejection")
@@ -86,6 +88,7 @@ def sample_abc(
     draws = check_count("draws", draws)
     check_choice("method", method, METHODS)
     check_choice("adjust", adjust, ADJUSTMENTS)
+    check_keep(keep)
     if n_simulations is not None:
         n_simulations = check_count("n_simulations", n_simulations)
     if keep is not None and method == "smc":
@@ -95,7 +98,6 @@ def sample_abc(
     if proposal is not None and method != "importance":
         raise ValueError(f"proposal needs method='importance', got method={method!r}.")
     problem = abc_problem(pm.modelcontext(model), executor, store)
-    keep = checked_share(keep)
     history: list[Stage] = []
     with problem.running(random_seed) as rng:
         run = Run(problem, draws, n_simulations, rng)
@@ -108,7 +110,7 @@ def sample_abc(
         population = population.below_ties()
         report_ties(population)
         if adjust is None:
-            report_inflation(population, problem.space.names)
+            report_widening(population, problem.space.names)
     attrs = {
         "method": method,
         "n_simulations": problem.n_simulations,

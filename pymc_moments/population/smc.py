@@ -17,11 +17,9 @@ from pymc_moments.numerics.proposals import defended, fit_bulk, widen_for_sampli
 from pymc_moments.numerics.weights import clip_largest, effective_size, log_sum, resample
 from pymc_moments.population.epsilon import EpsilonRule
 from pymc_moments.population.groups import ANCHORS, Group
-from pymc_moments.population.narrowing import (
-    narrow,
-)
+from pymc_moments.population.narrowing import narrow
 from pymc_moments.population.noise import Tuner
-from pymc_moments.population.pool import Particles, Round, gather
+from pymc_moments.population.particles import Particles, Round, gather
 
 # Each round multiplies the effective sample size by this, and narrowing then divides it again.
 GROWTH = 3

@@ -1,7 +1,7 @@
 """Reference tables: simulate once, then run ABC many times."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,25 +10,26 @@ import pymc as pm
 import xarray as xr
 from pymc.distributions.transforms import Interval
 
-from pymc_moments.common import RandomSeed, check_count, check_fits, progress_bar, warn
-from pymc_moments.model import graph
+from pymc_moments.common import (
+    RandomSeed,
+    check_choice,
+    check_count,
+)
 from pymc_moments.model.likelihoods import ABCSettings, Discrepancy
 from pymc_moments.model.problem import Problem
-from pymc_moments.model.recording import Origin
 from pymc_moments.numerics.weights import effective_size
-from pymc_moments.population.importance import draw_prior
-from pymc_moments.population.inflation import report_ties
-from pymc_moments.population.narrowing import lowest_hit_rate, narrow
-from pymc_moments.population.pool import Particles
+from pymc_moments.population.adjustment import ADJUSTMENTS
+from pymc_moments.population.narrowing import check_keep, count_to_keep, narrow
+from pymc_moments.population.particles import Particles
+from pymc_moments.population.reports import report_ties
 from pymc_moments.population.results import Population
-from pymc_moments.population.run import affordable_size, checked_share
 from pymc_moments.population.stored import read_table
 from pymc_moments.simulation.layout import element_names
 from pymc_moments.simulation.store import StorePath
-from pymc_moments.simulation.streams import new_key
 
 FORMAT = "pymc_moments reference table 1"
-BATCH = 20_000
+# Scales are learned from about this many rows.
+SCALE_ROWS = 20_000
 
 
 class ReferenceTable:
@@ -146,46 +147,26 @@ class ReferenceTable:
         DataTree
             As from `sample_abc`.
         """
-        draws, keep = check_count("draws", draws), checked_share(keep)
-        names = (
-            list(self.statistics)
-            if statistics is None
-            else [statistics]
-            if isinstance(statistics, str)
-            else list(statistics)
-        )
+        draws = check_count("draws", draws)
+        check_keep(keep)
+        check_choice("adjust", adjust, ADJUSTMENTS)
+        chosen = self.statistics if statistics is None else statistics
+        names = [chosen] if isinstance(chosen, str) else list(chosen)
         if not names or not set(names) <= set(self.statistics):
             raise ValueError(f"statistics={names} must be among {list(self.statistics)}.")
         if observed is None and self.observed is None:
             raise ValueError("The table has no observed statistics. Pass them as observed=.")
         target = self._labelled(self.observed if observed is None else observed, names)
-        measure = Discrepancy(
-            "table",
-            tuple(names),
-            target.to_numpy(),
-            ABCSettings(kernel, epsilon, distance, scale, 1),
-        )
+        settings = ABCSettings(kernel, epsilon, distance, scale, 1)
+        measure = Discrepancy("table", tuple(names), target.to_numpy(), settings)
         if keep is not None and measure.width is not None:
             raise ValueError(f"Give epsilon or keep, not both: got {epsilon} and {keep}.")
         rng = np.random.default_rng(random_seed)
         particles = self._particles(measure, names, rng)
         widths = [np.inf if measure.width is None else measure.width]
         if measure.width is None:
-            usual = min(
-                draws,
-                max(
-                    lowest_hit_rate(len(names)) * len(self),
-                    affordable_size(draws, len(self), adjust is not None),
-                ),
-            )
-            hits = max(round(keep * len(self) if keep else usual), 1)
-            widths = narrow(
-                [measure],
-                particles.scores,
-                widths,
-                lambda w: effective_size(particles.log_likelihood([measure], w)),
-                hits,
-            )
+            hits = count_to_keep(keep, draws, len(self), len(names), adjust is not None)
+            widths = narrow([measure], particles.scores, widths, particles.hits([measure]), hits)
         population = Population(self.problem, [measure], widths, particles, len(self))
         if keep is None:
             population = population.below_ties()
@@ -195,8 +176,12 @@ class ReferenceTable:
                 f"No simulation lies within epsilon {epsilon}; the best distance is "
                 f"{particles.scores[0].min():.3g}. Raise epsilon, or use keep=0.01."
             )
-        return population.to_datatree(
-            draws, adjust, rng, {"method": "table", "n_simulations": len(self)}
+        attrs = {"method": "table", "n_simulations": len(self)}
+        tree = population.to_datatree(draws, adjust, rng, attrs)
+        return (
+            tree
+            if self._is_models_own(target)
+            else tree.drop_nodes("observed_data", errors="ignore")
         )
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -278,6 +263,15 @@ class ReferenceTable:
             raise ValueError(f"observed lacks finite values for the statistics {missing}.")
         return values
 
+    def _is_models_own(self, target: pd.Series) -> bool:
+        """Tell whether the model's data have these statistics, and so belong in a result."""
+        simulations = [likelihood.simulation for likelihood in self.problem.likelihoods]
+        own = {n: v for s in simulations for n, v in zip(s.names, s.observed, strict=True)}
+        # A store rounds them.
+        return np.allclose(
+            [own.get(name, value) for name, value in target.items()], target, 1e-9, 0
+        )
+
     def _particles(
         self, measure: Discrepancy, names: list[str], rng: np.random.Generator
     ) -> Particles:
@@ -287,7 +281,7 @@ class ReferenceTable:
         if not np.isfinite(points).all():
             raise ValueError("Some parameters in the table lie outside the model's priors.")
         if measure.learns_scale:
-            rows = slice(None, None, max(len(self) // BATCH, 1))
+            rows = slice(None, None, max(len(self) // SCALE_ROWS, 1))
             measure.learn_scale(outcomes[rows], points[rows])
         supply = np.full(len(self), np.log(len(self)))
         return Particles(points, self.log_weight, supply, [outcomes], [measure.scores(outcomes)])
@@ -306,98 +300,3 @@ def _range_model(parameters: Mapping[str, np.ndarray]) -> pm.Model:
             bounds = Interval(bounds_fn=lambda *_, ends=(lower, high + margin): ends)
             pm.Flat(name, shape=shape, transform=bounds, initval=(low + high) / 2)
     return model
-
-
-def reference_table(
-    n_simulations: int = 100_000,
-    *,
-    executor: Any = None,
-    store: StorePath | None = None,
-    model: pm.Model | None = None,
-    random_seed: RandomSeed = None,
-    progressbar: bool = True,
-) -> ReferenceTable:
-    """Simulate from a model's prior, and keep every parameter and statistic.
-
-    Parameters
-    ----------
-    n_simulations : int
-        The number of rows. The table may hold at most 2²⁹ numbers (4 GB).
-    executor, store : optional
-        As for `sample_abc`. After Ctrl-C, the table holds the batches that had finished.
-    model : pm.Model, optional
-        A model with one simulator likelihood, of either kind. By default, the model in context.
-    random_seed : int or Generator, optional
-    progressbar : bool
-
-    Returns
-    -------
-    ReferenceTable
-
-    Examples
-    --------
-    >>> import pymc as pm
-    >>> import pymc_moments as pmm
-    >>> with pm.Model():
-    ...     mu = pm.Normal("mu", 0, 3)
-    ...     y = pmm.ABC("y", lambda rng, mu: rng.normal(mu, 0.2), mu, observed=1.0)
-    ...     table = pmm.reference_table(50_000, random_seed=1, progressbar=False)
-    >>> idata = table.sample(observed=[2.0], adjust="linear", random_seed=1)
-    >>> round(float(idata.posterior["mu"].mean()), 1)
-    2.0
-    """
-    model = pm.modelcontext(model)
-    n_simulations = check_count("n_simulations", n_simulations)
-    graph.require_simulator_likelihoods(model)
-    problem = Problem(model, executor=executor, store=store)
-    if len(problem.likelihoods) != 1:
-        raise ValueError(
-            f"A table needs one simulator likelihood with free parameters, "
-            f"got {len(problem.likelihoods)}."
-        )
-    (likelihood,) = problem.likelihoods
-    names, observed = likelihood.simulation.names, likelihood.simulation.observed
-    check_fits(
-        n_simulations * (problem.space.size + len(names)),
-        "The table",
-        "Use fewer simulations or statistics, or pmm.sample_abc, which keeps only the hits.",
-    )
-    parts = []
-    with problem.running(random_seed) as rng, progress_bar(progressbar) as bar:
-        task = bar.add_task("Reference table", total=n_simulations, status="")
-        try:
-            for part in _prior_batches(problem, n_simulations, rng):
-                parts.append(part)
-                bar.update(task, completed=problem.n_simulations)
-        except KeyboardInterrupt:
-            if not parts:
-                raise
-            warn(f"The run was interrupted, so the table is short. {problem.how_to_resume}")
-    points, statistics, origins = zip(*parts, strict=True)
-    log_weight = np.concatenate([origin.log_prior for origin in origins])
-    return ReferenceTable(
-        problem.values(np.concatenate(points), deterministics=False),
-        pd.DataFrame(np.concatenate(statistics), columns=names),
-        observed=observed,
-        log_weight=log_weight + np.log(len(log_weight) / sum(origin.n_drawn for origin in origins)),
-        model=model,
-    )
-
-
-def _prior_batches(
-    problem: Problem, n_simulations: int, rng: np.random.Generator
-) -> Iterator[tuple[np.ndarray, np.ndarray, Origin]]:
-    """Yield points from the prior, with their statistics and their origin."""
-    n_drawn = 0.0
-    while (left := n_simulations - problem.n_simulations) > 0:
-        count = min(BATCH, max(2 * problem.n_simulations, 1000))
-        points, log_weight = draw_prior(problem, count, rng)
-        rows = np.flatnonzero(log_weight > -np.inf)[:left]
-        origin = Origin(count if len(rows) < left else rows[-1] + 1, log_weight[rows])
-        n_drawn += origin.n_drawn
-        if n_drawn > 10_000 * (problem.n_simulations + len(rows) + 10):
-            raise RuntimeError(
-                "Constraints rule out nearly all of the prior. Use pmm.sample_abc()."
-            )
-        found = problem.statistics(problem.likelihoods[0], points[rows], new_key(rng), 1, origin)
-        yield points[rows], found[:, 0], origin

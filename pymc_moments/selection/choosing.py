@@ -12,7 +12,7 @@ import pymc as pm
 
 from pymc_moments.common import RandomSeed, warn
 from pymc_moments.population.table import ReferenceTable
-from pymc_moments.selection import drawing
+from pymc_moments.selection import plots
 from pymc_moments.selection.information import N_FUNCTIONS, Information
 from pymc_moments.selection.training import training_set
 from pymc_moments.summaries import Summary
@@ -61,7 +61,7 @@ class Selection:
 
     def plot(self) -> Any:
         """Draw each statistic's information about each parameter. Return a ``PlotCollection``."""
-        return drawing.information(self.information, self.ranking["role"])
+        return plots.information(self.information, self.ranking["role"])
 
     def __repr__(self) -> str:
         table = pd.concat([self.information, self.ranking], axis=1)

@@ -9,7 +9,8 @@ from numba.extending import is_jitted
 
 from pymc_moments.simulation.layout import Layout
 from pymc_moments.simulation.marks import is_batched
-from pymc_moments.summaries.base import Batch, Summary, as_array
+from pymc_moments.summaries.arrays import Batch, as_array
+from pymc_moments.summaries.base import Summary
 
 
 class Derived(Summary):

@@ -12,7 +12,7 @@ from numpy.polynomial.legendre import legvander
 from scipy import linalg, special, stats
 
 from pymc_moments.numerics.distances import decorrelation
-from pymc_moments.selection.scaling import Scaling
+from pymc_moments.numerics.scaling import Scaling
 
 DEGREE = 4
 N_FUNCTIONS = DEGREE + 1

@@ -11,10 +11,10 @@ import pymc as pm
 from pymc_moments.common import RandomSeed, check_choice, warn
 from pymc_moments.numerics.network import BATCH_SIZE, Network, squared_error, train
 from pymc_moments.numerics.regression import fit_linear
+from pymc_moments.numerics.scaling import Scaling, standardised
 from pymc_moments.population.table import ReferenceTable
 from pymc_moments.selection.derived import Derived
 from pymc_moments.selection.information import unexplained_by
-from pymc_moments.selection.scaling import Scaling
 from pymc_moments.selection.training import Training, training_set
 
 METHODS = ("network", "linear")
@@ -115,8 +115,8 @@ def learn_summary(
             f"A summary is learned from at most {MOST_STATISTICS:,} statistics, got "
             f"{statistics.shape[1]:,}. Give the likelihood a shorter summary to start from."
         )
-    means = _standard(Scaling.of(parameters)(parameters))
-    squares = _standard(means**2)
+    means = standardised(Scaling.of(parameters)(parameters))
+    squares = standardised(means**2)
     held_out = rng.permutation(len(means)) < max(HELD_OUT_SHARE * len(means), 150)
     regression = _fit(statistics, np.c_[means, squares], held_out, method == "network", rng)
 
@@ -131,11 +131,6 @@ def learn_summary(
         warn(f"The regression learned nothing about {missed}, which get no statistic. {remedy}")
     regression = replace(regression, outputs=np.flatnonzero(useful))
     return LearnedSummary(training, regression, pd.Series(explained, labels)[useful])
-
-
-def _standard(columns: np.ndarray) -> np.ndarray:
-    sd = columns.std(axis=0)
-    return (columns - columns.mean(axis=0)) / np.where(sd > 1e-9, sd, np.inf)
 
 
 def _fit(

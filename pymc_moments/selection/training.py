@@ -1,6 +1,6 @@
 """The simulations that statistics are chosen and learned from."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,9 +12,10 @@ from pymc_moments.common import check_count
 from pymc_moments.model import graph
 from pymc_moments.model.problem import Problem
 from pymc_moments.population.importance import proposal_from
-from pymc_moments.population.table import ReferenceTable, reference_table
+from pymc_moments.population.table import ReferenceTable
+from pymc_moments.population.tabulation import reference_table
 from pymc_moments.selection.derived import Derived
-from pymc_moments.simulation.layout import Layout, element_names
+from pymc_moments.simulation.layout import Layout, scalar_columns
 from pymc_moments.simulation.streams import new_key
 
 FEWEST_ROWS = 500
@@ -66,7 +67,7 @@ def training_set(
     if [lik.simulation.names for lik in problem.likelihoods] == [names]:
         simulation = problem.likelihoods[0].simulation
         summary, layout = simulation.functions.summary, simulation.layout
-        chosen = simulator_inputs(problem.model)
+        chosen = graph.simulator_inputs(problem.model)
     if var_names is not None:
         chosen = [var_names] if isinstance(var_names, str) else list(var_names)
     if not chosen or not set(chosen) <= set(table.parameters):
@@ -83,20 +84,6 @@ def training_set(
     if parameters.empty:
         raise ValueError(f"The parameters {chosen} never vary. Draw them from a prior.")
     return Training(parameters, table.statistics[usable], summary, layout)
-
-
-def simulator_inputs(model: pm.Model) -> list[str]:
-    """Name the free variables that feed the model's simulators."""
-    parents = graph.parents_of(model, graph.simulator_likelihoods(model))
-    return [model.values_to_rvs[var].name for var in parents]
-
-
-def scalar_columns(values: Mapping[str, np.ndarray]) -> pd.DataFrame:
-    """Give each element of some (rows, ...) arrays a labelled column."""
-    return pd.DataFrame(
-        np.hstack([array.reshape(len(array), -1) for array in values.values()], dtype=float),
-        columns=[label for name, v in values.items() for label in element_names(name, v.shape[1:])],
-    )
 
 
 def _with_rows_near(

@@ -22,6 +22,14 @@ def element_names(name: str, shape: Shape) -> list[str]:
     return [f"{name}[{', '.join(map(str, index))}]" for index in np.ndindex(shape)]
 
 
+def scalar_columns(values: Mapping[str, np.ndarray]) -> pd.DataFrame:
+    """Give each element of some (rows, ...) arrays a labelled column."""
+    return pd.DataFrame(
+        np.hstack([array.reshape(len(array), -1) for array in values.values()], dtype=float),
+        columns=[label for name, v in values.items() for label in element_names(name, v.shape[1:])],
+    )
+
+
 def as_numbers(value: Any) -> np.ndarray:
     """Convert a summary's value to floats. Masked cells are NaN; mixed lists are joined."""
     if isinstance(value, np.ma.MaskedArray):

@@ -14,12 +14,9 @@ from pymc_moments.common import check_count
 from pymc_moments.simulation.layout import element_names
 from pymc_moments.simulation.marks import is_batched
 from pymc_moments.summaries import loops
+from pymc_moments.summaries.arrays import Batch, as_array, as_batch, in_chunks
 
-type Batch = np.ndarray | list[np.ndarray]
 type Values = np.ndarray | dict[str, np.ndarray]
-
-# Rows are taken this many numbers at a time, so that every pass over them stays in the cache.
-CHUNK_SIZE = 2**16
 
 
 class Summary(abc.ABC):
@@ -55,7 +52,7 @@ class Summary(abc.ABC):
     @np.errstate(all="ignore")
     def __call__(self, data: Any) -> Values:
         """Summarise a batch of data sets."""
-        return self.evaluate(data if _is_plain(data) else _as_batch(data))
+        return self.evaluate(as_batch(data))
 
     def of(self, data: Any) -> pd.Series:
         """Summarise a single data set.
@@ -165,7 +162,7 @@ class Statistic(Summary):
     def evaluate(self, batch: Batch) -> np.ndarray:
         """Compute the statistics, for all data sets of one shape at a time."""
         if isinstance(batch, np.ndarray):
-            return _in_chunks(self._apply, self._checked(batch))
+            return in_chunks(self._apply, self._checked(batch))
         rows_by_shape = defaultdict(list)
         for row, data in enumerate(batch):
             rows_by_shape[data.shape].append(row)
@@ -249,7 +246,7 @@ class _Joined(Summary):
             _distinct(name for block in blocks for name in block)
             return {name: value for block in blocks for name, value in block.items()}
         if self.is_ready_made and isinstance(batch, np.ndarray) and batch.ndim > 1:
-            return _in_chunks(self._side_by_side, batch)
+            return in_chunks(self._side_by_side, batch)
         return self._side_by_side(batch)
 
     def _side_by_side(self, batch: Batch) -> np.ndarray:
@@ -269,9 +266,9 @@ class _Prefixed(Summary):
     def evaluate(self, batch: Batch) -> Values:
         if self.transform is not None:
             if isinstance(batch, list):
-                batch = _as_batch([self.transform(data[np.newaxis])[0] for data in batch])
+                batch = as_batch([self.transform(data[np.newaxis])[0] for data in batch])
             else:
-                batch = _as_batch(self.transform(batch))
+                batch = as_batch(self.transform(batch))
         values = self.inner.evaluate(batch)
         if isinstance(values, dict):
             return {self.prefix + name: value for name, value in values.items()}
@@ -318,55 +315,6 @@ class _UserFunction(Summary):
                 f"{self.name} must return numbers of the same shape and names for every data set. "
                 f"Its first result was {results[0]!r}, and joining it to the rest gave {error!r}."
             ) from error
-
-
-def as_array(data: Any) -> np.ndarray:
-    """Turn lists, pandas objects and masked arrays into an array, with NaN in missing cells."""
-    if isinstance(data, np.ma.MaskedArray):
-        return np.ma.filled(data.astype(float), np.nan)
-    array = np.asarray(data)
-    return np.where(pd.isna(array), np.nan, array).astype(float) if array.dtype == object else array
-
-
-def observed_array(observed: Any, *, multivariate: bool = False) -> np.ndarray:
-    """Return a float copy of the observed data that a statistic is built on, or refuse them."""
-    data = as_array(observed).astype(float)
-    if data.ndim == 1:
-        data = data[:, np.newaxis]
-    if data.ndim != 2 or data.size < 2 or (data.shape[1] > 1 and not multivariate):
-        shape = "(observations, columns)" if multivariate else "(observations,)"
-        raise ValueError(
-            f"observed must be one data set of shape {shape} with at least two values, "
-            f"got shape {np.shape(observed)}."
-        )
-    if n_bad := np.count_nonzero(~np.isfinite(data)):
-        raise ValueError(
-            f"observed has {n_bad} missing or infinite values. Drop them, and drop the same "
-            "positions from the simulated data."
-        )
-    return data if multivariate else data[:, 0]
-
-
-def _is_plain(data: Any) -> bool:
-    return type(data) is np.ndarray and not data.dtype.hasobject
-
-
-def _as_batch(data: Any) -> Batch:
-    if isinstance(data, list | tuple):
-        data = [as_array(row) for row in data]
-        if len({row.shape for row in data}) > 1:
-            return data
-    return as_array(data)
-
-
-def _in_chunks(function: Callable[[np.ndarray], np.ndarray], batch: np.ndarray) -> np.ndarray:
-    if batch.dtype.kind not in "biuf":
-        raise TypeError(f"Statistics need real numbers, got data of type {batch.dtype}.")
-    if batch.size <= CHUNK_SIZE:
-        return function(np.ascontiguousarray(batch, dtype=float))
-    step = max(1, CHUNK_SIZE // batch[0].size)
-    chunks = (batch[start : start + step] for start in range(0, len(batch), step))
-    return np.concatenate([function(np.ascontiguousarray(chunk, dtype=float)) for chunk in chunks])
 
 
 def _named(summary: Summary, values: Values) -> dict[str, np.ndarray]:

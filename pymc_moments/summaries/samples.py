@@ -8,10 +8,11 @@ from scipy.spatial.distance import pdist
 
 from pymc_moments.common import RandomSeed, check_count
 from pymc_moments.summaries import loops
-from pymc_moments.summaries.base import Statistic, Summary, observed_array
+from pymc_moments.summaries.arrays import observed_array
+from pymc_moments.summaries.base import Statistic, Summary
 from pymc_moments.summaries.sorting import sorted_rows
 
-_MAX_POINTS_FOR_BANDWIDTH = 1000
+MOST_POINTS_FOR_BANDWIDTH = 1000
 
 
 def wasserstein_distance(observed: Any, p: float = 1) -> Summary:
@@ -103,7 +104,7 @@ def mmd_features(
     center, spread = np.median(sample, axis=0), _spread(sample)
     if bandwidth is None:
         distinct = np.unique(sample, axis=0)
-        stride = -(-len(distinct) // _MAX_POINTS_FOR_BANDWIDTH)
+        stride = -(-len(distinct) // MOST_POINTS_FOR_BANDWIDTH)
         bandwidth = float(np.median(pdist(distinct[::stride] / spread)))
     elif not (isinstance(bandwidth, numbers.Real) and 0 < bandwidth < np.inf):
         raise ValueError(f"bandwidth must be a positive number, got {bandwidth!r}.")

@@ -9,7 +9,8 @@ import scipy.fft
 
 from pymc_moments.common import check_count
 from pymc_moments.summaries import loops
-from pymc_moments.summaries.base import Statistic, Summary, observed_array
+from pymc_moments.summaries.arrays import observed_array
+from pymc_moments.summaries.base import Statistic, Summary
 from pymc_moments.summaries.sorting import sorted_rows
 
 type Lags = int | Sequence[int]

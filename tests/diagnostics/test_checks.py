@@ -1,4 +1,5 @@
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
 import arviz as az
@@ -10,6 +11,7 @@ import pytest
 import xarray as xr
 
 import pymc_moments as pmm
+from pymc_moments.simulation import pools, workers
 from tests import toys
 
 matplotlib.use("agg")
@@ -319,6 +321,31 @@ def test_the_wrong_model_or_input_is_refused():
         pmm.diagnose(model)
     with pytest.raises(ValueError, match="SyntheticLikelihood"):
         pmm.checks.noise(idata, model=model)
-    table = pmm.reference_table(5000, model=model, random_seed=1, progressbar=False)
-    with pytest.raises(ValueError, match="other statistics"):
-        pmm.checks.misfit(table.sample(observed=[5.0], random_seed=1), model=model)
+
+
+def test_a_table_fit_is_judged_against_the_statistics_that_it_matched():
+    summary = pmm.summaries.moments(2)
+    model = toys.toy(summary=summary)
+    table = pmm.reference_table(20_000, model=model, random_seed=1, progressbar=False)
+    assert "observed_data" in table.sample(random_seed=1).children
+    possible, impossible = (table.sample(observed=[5.0, sd], random_seed=1) for sd in (1.0, 1.9))
+    assert "observed_data" not in possible.children
+    assert possible.sample_stats["abc_observed"][0, 0].values.tolist() == [5.0, 1.0]
+    assert pmm.checks.misfit(possible, model=model, random_seed=1).passed
+    assert not pmm.checks.misfit(impossible, model=model, random_seed=1).passed
+    with pytest.raises(ValueError, match=r"other statistics.*\['sd'\] are unknown"):
+        pmm.checks.misfit(table.sample(observed=[5.0], statistics="mean"), model=model)
+
+
+def test_a_diagnosis_keeps_its_workers_until_it_ends(monkeypatch):
+    model, idata = abc_fit(0.03)
+    released = []
+
+    class CountedPool(pools.Pool):
+        def release(self):
+            released.append(self)
+
+    with ThreadPoolExecutor(1) as threads:
+        monkeypatch.setattr(workers, "pool_of", CountedPool)
+        pmm.diagnose(idata, model=model, executor=threads, random_seed=1)
+    assert len(released) == 1

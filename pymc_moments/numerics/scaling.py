@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
+from scipy.stats import rankdata
 
 from pymc_moments.numerics.distances import robust_scale
 
@@ -11,6 +12,17 @@ from pymc_moments.numerics.distances import robust_scale
 REACH = 4.0
 # A column with this share of its values beyond `REACH` spans orders of magnitude.
 WILD_SHARE = 0.02
+
+
+def uniform_scores(values: np.ndarray) -> np.ndarray:
+    """Replace each column by its ranks within (0, 1), which no unit or outlier affects."""
+    return (rankdata(values, axis=0) - 0.5) / len(values)
+
+
+def standardised(columns: np.ndarray) -> np.ndarray:
+    """Give columns of moderate size a mean of 0 and an sd of 1. Constant ones become 0."""
+    sd = columns.std(axis=0)
+    return (columns - columns.mean(axis=0)) / np.where(sd > 1e-9, sd, np.inf)
 
 
 @dataclass(frozen=True)

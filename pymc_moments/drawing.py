@@ -1,4 +1,4 @@
-"""Panels and labels for every plot, and the plot of a selection.
+"""Panels and labels for every plot.
 
 Figures are ArviZ ``PlotCollection`` objects, drawn with matplotlib in the current style.
 """
@@ -7,7 +7,6 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import xarray as xr
 
 MOST_ROWS = 60
@@ -61,19 +60,3 @@ def legend(axis: Any) -> None:
     """Put the labels of one panel under the figure."""
     handles, labels = axis.get_legend_handles_labels()
     axis.figure.legend(handles, labels, loc="outside lower center", ncols=4, fontsize="medium")
-
-
-def information(bits: pd.DataFrame, roles: pd.Series) -> Any:
-    """Draw a bar for each statistic, in a panel for each parameter."""
-    bits, roles = bits.iloc[:MOST_ROWS, :MOST_PANELS], roles.iloc[:MOST_ROWS]
-    width = max(2.6, 6 / bits.shape[1])
-    collection, axes = panels(bits.shape[1], width, height_for(len(bits)), sharey=True, sharex=True)
-    for axis, name in zip(axes, bits, strict=True):
-        for role, colour in {"kept": USUAL, "redundant": "C2", "useless": MUTED}.items():
-            if len(rows := np.flatnonzero(roles == role)):
-                axis.hlines(rows, 0, bits[name].iloc[rows], color=colour)
-                axis.plot(bits[name].iloc[rows], rows, "o", color=colour, label=role)
-        label_rows(axis, bits.index)
-        axis.set(title=plain(name), xlabel="bits, used alone")
-    legend(axes[0])
-    return collection

@@ -1,4 +1,4 @@
-"""Telling users when an epsilon that we chose has left the posterior too wide."""
+"""Telling users when an epsilon that we chose is stuck, or has left the posterior too wide."""
 
 from collections.abc import Sequence
 
@@ -27,7 +27,7 @@ def report_ties(population: Population) -> None:
             )
 
 
-def report_inflation(population: Population, names: Sequence[str]) -> None:
+def report_widening(population: Population, names: Sequence[str]) -> None:
     """Log a warning if the parameters still follow their statistics."""
     likelihoods, log_weights = population.likelihoods, population.log_weights
     if (
@@ -43,7 +43,7 @@ def report_inflation(population: Population, names: Sequence[str]) -> None:
         logger.warning(
             "Even the closest simulations fall to one side of the observed statistics %s. Either "
             "the model cannot match them, or only in a narrow region that the search missed.",
-            np.concatenate([lik.names for lik in likelihoods])[unmatched].tolist(),
+            np.array(population.names)[unmatched].tolist(),
         )
         return
     ratios = widening(points, gaps, np.log(counts), rng)

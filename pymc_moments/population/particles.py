@@ -1,11 +1,12 @@
 """Weighted particles, and how those of several rounds of simulation are pooled."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from pymc_moments.numerics.mixture import StudentMixture
+from pymc_moments.numerics.weights import effective_size
 from pymc_moments.population.narrowing import Scored
 
 
@@ -50,6 +51,10 @@ class Particles:
     def log_weights(self, likelihoods: Sequence[Scored], widths: Sequence[float]) -> np.ndarray:
         """Return the importance weights, whose sum estimates the evidence."""
         return self.log_prior - self.log_supply + self.log_likelihood(likelihoods, widths)
+
+    def hits(self, likelihoods: Sequence[Scored]) -> Callable[[list[float]], float]:
+        """Return the effective number of hits as a function of the widths, whatever the prior."""
+        return lambda widths: effective_size(self.log_likelihood(likelihoods, widths))
 
 
 def concatenate(parts: Sequence[Particles]) -> Particles:
