@@ -22,9 +22,10 @@ from sklearn.datasets import load_digits
 from sklearn.ensemble import ExtraTreesClassifier
 
 import pymc_moments as pmm
-from pymc_moments.generative import generator_networks as networks
-from pymc_moments.generative.generator_coding import encode
-from pymc_moments.generative.learned_training import GENERATOR_ADAM, as_floats, learning_rates
+from pymc_moments.generative.learned import networks
+from pymc_moments.generative.learned.coding import encode
+from pymc_moments.generative.learned.params import as_floats
+from pymc_moments.generative.learned.training import GENERATOR_ADAM, learning_rates
 
 MMD_BATCH, MMD_CHUNK, TUNING_STEPS = 256, 100, 1500
 # In median distances. Each kernel is a sum of Gaussians.
@@ -52,7 +53,8 @@ def accuracy(sample, held_out, repeats=2):
     """Score how well extra trees tell samples from held-out data. 0.5 is perfect."""
     labels = np.repeat([0, 1], len(held_out))
     trees = ExtraTreesClassifier(100, bootstrap=True, oob_score=True, random_state=0)
-    tables = [np.vstack([flat(sample(len(held_out), k)), flat(held_out)]) for k in range(repeats)]
+    samples = [sample(len(held_out), random_seed=seed) for seed in range(repeats)]
+    tables = [np.vstack([flat(rows), flat(held_out)]) for rows in samples]
     return np.mean([trees.fit(table, labels).oob_score_ for table in tables])
 
 
@@ -60,7 +62,7 @@ def novelty(sample, training, held_out):
     """Compare samples' and held-out rows' distance to the training data. Copies give 0."""
     ours, theirs = (
         np.median(cdist(flat(rows), flat(training)).min(axis=1))
-        for rows in (sample(500, 0), held_out[:500])
+        for rows in (sample(500, random_seed=0), held_out[:500])
     )
     return ours / theirs
 
@@ -85,7 +87,7 @@ def mmd_steps(state, batches, limits, bandwidths):
     return jax.lax.scan(step, state, batches)[0]
 
 
-def fit_mmd(data, bandwidths, rate, seed, steps):
+def fit_mmd(data, bandwidths, rate, seed, n_steps):
     rng = np.random.default_rng(seed)
     coding, coded = encode(data)
     noise_dim = networks.default_noise_dim(coded.shape[1])
@@ -93,18 +95,23 @@ def fit_mmd(data, bandwidths, rate, seed, steps):
     widths = np.median(pdist(coded[:600])) * np.array(bandwidths)
     coded, params, limits, widths = as_floats((coded, params, coding.limits, widths))
     state = params, jax.jit(GENERATOR_ADAM.init)(params)
-    for rates in learning_rates(rate, steps).reshape(-1, MMD_CHUNK):
+    for rates in learning_rates(rate, n_steps).reshape(-1, MMD_CHUNK):
         noise = rng.standard_normal((MMD_CHUNK, MMD_BATCH, noise_dim), dtype=np.float32)
         real = coded[rng.integers(len(coded), size=(MMD_CHUNK, MMD_BATCH))]
         state = jax.block_until_ready(mmd_steps(state, (noise, real, rates), limits, widths))
     params = jax.device_get(state[0])
-    return lambda n, k: coding.decode(
-        networks.perceptron(params, np.random.default_rng(k).normal(size=(n, noise_dim)))
+
+    def sample(n, *, random_seed):
+        noise = np.random.default_rng(random_seed).normal(size=(n, noise_dim))
+        return coding.decode(networks.perceptron(params, noise))
+
+    return sample
+
+
+def fit_moments(data, moments, seed, n_steps=None):
+    fit = pmm.fit_generator(
+        data, moments=moments, n_steps=n_steps, random_seed=seed, progressbar=False
     )
-
-
-def fit_moments(data, moments, seed, steps=None):
-    fit = pmm.fit_generator(data, moments=moments, steps=steps, random_seed=seed, progressbar=False)
     return fit.sample
 
 
@@ -117,9 +124,9 @@ def timed(fit, *, cold, **options):
 
 def fit_within(fit, seconds):
     """Time two short fits, and then take as many steps as fill the given CPU time."""
-    cold, warm = (timed(fit, cold=cold, steps=500)[1] for cold in (True, False))
-    steps = 500 * (seconds - (cold - warm)) / warm
-    return timed(fit, cold=True, steps=MMD_CHUNK * max(1, round(steps / MMD_CHUNK)))
+    cold, warm = (timed(fit, cold=cold, n_steps=500)[1] for cold in (True, False))
+    n_steps = 500 * (seconds - (cold - warm)) / warm
+    return timed(fit, cold=True, n_steps=MMD_CHUNK * max(1, round(n_steps / MMD_CHUNK)))
 
 
 def tune_bandwidths(training, held_out):

@@ -17,7 +17,7 @@ import skimage.data
 import soundfile
 
 import pymc_moments as pmm
-from pymc_moments.generative import matching
+from pymc_moments.generative.textures import search
 
 UV_PYTHON = ["uv", "run", "--no-project", "--isolated", "--with", "plenoptic==2.1.1", "python"]
 SOUNDS = Path(__file__).parents[2] / "shared" / "data" / "sound"
@@ -34,7 +34,7 @@ def timed(function, *args, seed):
 
 def gradient_seconds(target):
     """Time the very loss that a synthesis minimises, at its starting noise."""
-    with patch.object(matching, "_descend", wraps=matching._descend) as descend:
+    with patch.object(search, "descend", wraps=search.descend) as descend:
         pmm.synthesize_image(target, tolerance=100, progressbar=False)
     objective, noise = descend.call_args.args
     start = process_time()

@@ -95,7 +95,7 @@ def run(args):
         data = read_table(args.table, args.columns, **options)
     args.output.mkdir(parents=True, exist_ok=True)
 
-    fit = pmm.fit_generator(data, steps=args.steps, random_seed=args.seed)
+    fit = pmm.fit_generator(data, n_steps=args.steps, random_seed=args.seed)
     print(fit)
 
     if args.table is None:

@@ -44,7 +44,7 @@ def main():
         # A trial in memory finds a format that cannot hold these pixels, before the long part.
         Image.fromarray(image).save(BytesIO(), file_format)
         args.output.parent.mkdir(parents=True, exist_ok=True)
-        result = pmm.synthesize_image(image, args.shape, random_seed=args.seed)
+        result = pmm.synthesize_image(image, shape=args.shape, random_seed=args.seed)
         Image.fromarray(result.signal).save(args.output)
     except (OSError, ValueError, ImportError) as error:
         parser.exit(1, f"error: {error}\n")

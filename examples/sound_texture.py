@@ -45,7 +45,7 @@ def main():
         sound, rate = read(args.sound)
         duration = min(len(sound) / rate, 10) if args.duration is None else args.duration
         args.output.parent.mkdir(parents=True, exist_ok=True)
-        result = pmm.synthesize_sound(sound, rate, duration, random_seed=args.seed)
+        result = pmm.synthesize_sound(sound, rate, duration=duration, random_seed=args.seed)
         # Most formats clip beyond 1, so a louder result is turned down.
         soundfile.write(args.output, result.signal / max(1, np.abs(result.signal).max()), rate)
     except (OSError, ValueError, ImportError, soundfile.SoundFileError) as error:

@@ -1,13 +1,11 @@
 """The optional extra: how it loads, and that it leaves PyMC alone."""
 
-import inspect
 import subprocess
 import sys
 
 import pytest
 
 import pymc_moments as pmm
-from pymc_moments import generative
 
 SESSION = """
 import sys
@@ -55,17 +53,32 @@ def test_importing_the_package_does_not_load_jax(fresh_process):
     assert "loaded JAX: False" in fresh_process.stdout
 
 
-@pytest.mark.parametrize("missing", ["jax", "optax"])
-@pytest.mark.parametrize("name", generative.__all__)
-def test_a_call_without_the_extra_says_what_to_install(monkeypatch, missing, name):
-    monkeypatch.setitem(sys.modules, missing, None)
-    function = getattr(generative, name)  # Through pmm, the stand-in would stay cached.
-    with pytest.raises(ImportError, match=rf'{name} needs JAX.*pip install "\.\[jax\]"'):
-        function([1, 2, 3])
+WITHOUT_THE_EXTRA = """
+import sys
+import numpy as np
+import pymc_moments as pmm
+
+def call(*functions):
+    for function in functions:
+        try:
+            function([1, 2, 3])
+        except ImportError as error:
+            print(error)
+
+sys.modules["jax"] = sys.modules["optax"] = None
+pmm.cochleagram(np.arange(1000) % 7, 1000)
+call(pmm.fit_generator, pmm.FittedGenerator.load)
+call(pmm.synthesize, pmm.synthesize_image, pmm.synthesize_sound)
+del sys.modules["jax"]
+call(pmm.fit_generator, pmm.synthesize)
+"""
 
 
-def test_every_name_resolves_and_no_other_does():
-    for name in generative.__all__:
-        assert inspect.getmodule(getattr(pmm, name)) is not generative
+def test_a_call_without_the_extra_says_what_to_install():
+    run = subprocess.run([sys.executable, "-c", WITHOUT_THE_EXTRA], capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    assert run.stdout.count('Install them by running pip install ".[jax]"') == 7
+
+
+def test_a_misspelt_name_gets_no_stand_in():
     assert not hasattr(pmm, "synthesise")
-    assert not hasattr(generative, "synthesise")

@@ -101,6 +101,7 @@ def test_jax_computes_what_numpy_does():
         (GRAVEL[:31], {}, "too small.*32 pixels"),
         (GRAVEL[:100], {"n_scales": 4}, "at most 3"),
         (GRAVEL, {"n_scales": 1}, "at least 2"),
+        (np.broadcast_to(0, (30_000, 40_000, 3)), {}, "limit.*Crop or shrink"),
         (GRAVEL[0], {}, "must have shape"),
         (np.stack([GRAVEL] * 3), {}, "channels last"),
     ],

@@ -15,7 +15,9 @@ GRAVEL = skimage.data.gravel()[:48, :48]
 
 
 def run(image, shape=(64, 64), **options):
-    return pmm.synthesize_image(image, shape, **{"random_seed": 0, "progressbar": False} | options)
+    return pmm.synthesize_image(
+        image, shape=shape, **{"random_seed": 0, "progressbar": False} | options
+    )
 
 
 def assert_same_texture(found, target):

@@ -43,7 +43,7 @@ def table():
 
 @pytest.fixture(scope="module")
 def table_fit(table):
-    return fit(table, steps=800)
+    return fit(table, n_steps=800)
 
 
 def test_a_table_in_any_units_is_learned(table, table_fit):
@@ -68,26 +68,43 @@ def test_the_classifier_waits_for_the_untrained_moments_and_then_never_stops(tab
 
 
 def test_the_seed_decides_everything_and_units_nothing(table):
-    first, again, other = (fit(table, steps=20, random_seed=seed) for seed in (1, 1, 2))
-    rescaled = fit(table.assign(mass=table["mass"] * 2**60), steps=20)
-    assert first.sample(9, 0).equals(again.sample(9, 0))
-    assert not first.sample(9, 0).equals(other.sample(9, 0))
-    assert not first.sample(9, 0).equals(first.sample(9, 1))
-    assert_allclose(rescaled.sample(9, 0)["mass"] / 2**60, first.sample(9, 0)["mass"], rtol=1e-6)
+    first, again, other = (fit(table, n_steps=20, random_seed=seed) for seed in (1, 1, 2))
+    rescaled = fit(table.assign(mass=table["mass"] * 2**60), n_steps=20)
+    assert first.sample(9, random_seed=0).equals(again.sample(9, random_seed=0))
+    assert not first.sample(9, random_seed=0).equals(other.sample(9, random_seed=0))
+    assert not first.sample(9, random_seed=0).equals(first.sample(9, random_seed=1))
+    assert_allclose(
+        rescaled.sample(9, random_seed=0)["mass"] / 2**60,
+        first.sample(9, random_seed=0)["mass"],
+        rtol=1e-6,
+    )
 
 
 def test_double_precision_works(table):
     with jax.enable_x64(True):
-        assert np.isfinite(fit(table, steps=20).sample(9, 0)["mass"]).all()
+        assert np.isfinite(fit(table, n_steps=20).sample(9, random_seed=0)["mass"]).all()
+
+
+def test_a_sample_that_cannot_fit_in_memory_is_refused(table_fit):
+    with pytest.raises(ValueError, match=r"limit.*in parts"):
+        table_fit.sample(10**9)
+
+
+def test_a_long_sample_starts_as_a_short_one_does(table_fit):
+    long, short = (table_fit.sample(n, random_seed=0) for n in (20_000, 9))
+    assert len(long.drop_duplicates()) > 19_900
+    pd.testing.assert_frame_equal(long[:9], short)
 
 
 def test_saving_keeps_samples_and_history(table_fit, tmp_path):
     table_fit.save(path := tmp_path / "no_suffix")
-    loaded = pmm.load_generator(path)
-    pd.testing.assert_frame_equal(loaded.sample(50, 4), table_fit.sample(50, 4))
+    loaded = pmm.FittedGenerator.load(path)
+    pd.testing.assert_frame_equal(
+        loaded.sample(50, random_seed=4), table_fit.sample(50, random_seed=4)
+    )
     pd.testing.assert_frame_equal(loaded.history, table_fit.history)
     with pytest.raises(ValueError, match="leave out generator"):
-        pmm.load_generator(path, normal)
+        pmm.FittedGenerator.load(path, generator=normal)
 
 
 def test_other_files_are_refused(table_fit, tmp_path):
@@ -98,10 +115,10 @@ def test_other_files_are_refused(table_fit, tmp_path):
     for change, cause in [({"header": newer}, "is version 2"), ({"history": [None]}, "pickle")]:
         np.savez(path, **arrays | change)
         with pytest.raises(ValueError, match=cause):
-            pmm.load_generator(path)
+            pmm.FittedGenerator.load(path)
     path.write_text("a,b")
     with pytest.raises(ValueError, match="not a generator"):
-        pmm.load_generator(path)
+        pmm.FittedGenerator.load(path)
 
 
 @pytest.mark.parametrize(("unit", "mu", "sigma"), [(1, 0, 1), (1e-9, 20, 0.01), (1e9, 0, 100)])
@@ -116,12 +133,12 @@ def test_a_wrong_simulator_is_reported_and_its_parameters_can_be_saved(tmp_path)
     with pytest.warns(pmm.MomentsWarning, match="misses the data's moments"):
         result = fit_normal(pd.Series(NORMAL_DATA + 20 * (np.arange(2000) % 2), name="y"))
     result.save(path := tmp_path / "fit.npz")
-    loaded = pmm.load_generator(path, normal)
+    loaded = pmm.FittedGenerator.load(path, generator=normal)
     assert loaded.params == result.params
-    pd.testing.assert_series_equal(loaded.sample(5, 0), result.sample(5, 0))
+    pd.testing.assert_series_equal(loaded.sample(5, random_seed=0), result.sample(5, random_seed=0))
     assert loaded.sample(5).name == "y"
     with pytest.raises(ValueError, match="Pass the function"):
-        pmm.load_generator(path)
+        pmm.FittedGenerator.load(path)
 
 
 def test_images_with_an_untrained_network_of_ones_own():
@@ -134,9 +151,9 @@ def test_images_with_an_untrained_network_of_ones_own():
 
     with pytest.warns(pmm.MomentsWarning, match="8 moments, too few"):
         result = fit(
-            images, moments="random", network=network, network_start=np.ones((2, 2)), steps=600
+            images, moments="random", network=network, network_start=np.ones((2, 2)), n_steps=600
         )
-    new = result.sample(2000, 0)
+    new = result.sample(2000, random_seed=0)
     assert new.dtype == np.uint8
     assert_array_equal(new[:, 1, 1], 0)
     assert_allclose(new.mean(axis=0), images.mean(axis=0), atol=4 * 8 / np.sqrt(200))
@@ -165,9 +182,9 @@ def own(generator, **start):
         (pd.DataFrame({"a": [1, None]}, dtype="Int64"), {}, r"\['a'\] have missing"),
         (pd.DataFrame({"a": [1], "site": ["x"]}), {}, r"\['site'\] do not hold numbers"),
         (NORMAL_DATA, {"moments": "fixed"}, "Choose from"),
-        (NORMAL_DATA, {"steps": 0}, "steps must be"),
+        (NORMAL_DATA, {"n_steps": 0}, "n_steps must be"),
         (NORMAL_DATA, {"learning_rate": -1}, "learning_rate must be"),
-        (NORMAL_DATA, {"penalty": np.nan}, "penalty must be"),
+        (np.broadcast_to(0.0, (10**8, 10)), {}, "limit.*subset of the rows"),
         (NORMAL_DATA, {"generator": normal}, "go together"),
         (NORMAL_DATA, own(normal, mu=np.nan), "finite numbers"),
         (NORMAL_DATA + 1e9, own(normal, mu=1e9, log_sigma=0), "single precision"),
@@ -175,6 +192,7 @@ def own(generator, **start):
         (NORMAL_DATA, own(lambda p, z: np.exp(z * p["a"]), a=1), "jax.numpy"),
         (NORMAL_DATA, own(lambda p, z: z / p["a"], a=0), "infinite values at start"),
         (NORMAL_DATA, own(lambda p, z: p["a"] + (z > p["b"]), a=1, b=1), r"for params\['b'\]\."),
+        (NORMAL_DATA, {"network": lambda w, x: np.sin(x), "network_start": 1.0}, "jax.numpy"),
         (NORMAL_DATA, {"network": lambda w, x: w, "network_start": 1.0}, "must return 7 scores"),
     ],
 )
@@ -201,7 +219,7 @@ def test_no_cluster_is_left_behind(seed):
     from benchmarks import learned_moments as bench
 
     training, _ = bench.ring(np.random.default_rng(seed))
-    x, y = bench.fit_moments(training, "learned", seed)(8000, 0).T
+    x, y = bench.fit_moments(training, "learned", seed)(8000, random_seed=0).T
     cluster = np.round(np.arctan2(y, x) / (np.pi / 4)).astype(int) % 8
     assert np.bincount(cluster, minlength=8).min() > 1000 * 2 / 3
 

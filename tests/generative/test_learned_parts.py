@@ -7,10 +7,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 jax = pytest.importorskip("jax")
 
 from examples.digits import read_table  # noqa: E402
-from pymc_moments.generative import generator_networks as networks  # noqa: E402
-from pymc_moments.generative import learned_moments as lm  # noqa: E402
-from pymc_moments.generative.generator_coding import Limits, encode  # noqa: E402
-from pymc_moments.generative.learned_training import is_ready_to_learn  # noqa: E402
+from pymc_moments.generative.learned import moments as lm  # noqa: E402
+from pymc_moments.generative.learned import networks  # noqa: E402
+from pymc_moments.generative.learned.coding import Limits, encode  # noqa: E402
+from pymc_moments.generative.learned.training import is_ready_to_learn  # noqa: E402
 
 
 def test_moments_are_the_gradient_the_input_and_the_activations():
@@ -41,7 +41,7 @@ def test_weights_are_inverse_variances_and_ignore_constants():
 def test_classifier_loss_has_its_closed_form():
     real, fake = np.full((8, 1), 2.0), np.zeros((8, 1))
     loss, accuracy = jax.jit(lm.classifier_loss, static_argnums=0)(
-        lambda w, x: w * (x - 1), 3.0, real, fake, 0.1, 0.25
+        lambda w, x: w * (x - 1), 3.0, real, fake, 0.25
     )
     assert_allclose(loss, np.log1p(np.exp(-3)) + 0.1 * (1 / 0.25 - 1) ** 2, rtol=1e-5)
     assert accuracy == 1

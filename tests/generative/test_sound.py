@@ -139,6 +139,7 @@ def test_a_short_sound_gives_a_longer_one_of_odd_length():
         (np.append(RAIN, np.nan), RATE, "NaN"),
         (RAIN[:400], RATE, "0.1 s.*too short"),
         (np.stack([RAIN, RAIN]), RATE, "transpose"),
+        (np.broadcast_to(0, 10**10), 44_100, "limit.*Cut it"),
         (RAIN, 44.1, "samples per second"),
         (RAIN, "44100", "samples per second"),
     ],

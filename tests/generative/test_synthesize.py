@@ -88,9 +88,9 @@ def test_a_weight_of_zero_frees_a_family():
     assert result.errors["lags"] > 0.5
 
 
-def test_running_out_of_steps_warns_and_progress_names_the_worst_family(capsys):
-    with pytest.warns(pmm.MomentsWarning, match="Raise max_steps"):
-        result = run(max_steps=2, progressbar=True)
+def test_running_out_of_iterations_warns_and_progress_names_the_worst_family(capsys):
+    with pytest.warns(pmm.MomentsWarning, match="Raise max_iter"):
+        result = run(max_iter=2, progressbar=True)
     assert (len(result.loss), result.converged) == (3, False)
     assert result.errors.idxmax() in capsys.readouterr().out
 
@@ -119,6 +119,17 @@ def test_a_second_call_sees_a_changed_function():
     run(statistics=moment)
     exponent[0] = 5
     assert_allclose(moment(run(statistics=moment).signal), moment(TARGET), rtol=1e-3)
+
+
+def test_statistics_under_jit_are_traced_once_for_any_target():
+    cube = jax.jit(lambda x: (x**3).mean())
+    run(statistics=cube)
+    with jax.no_tracing():
+        assert_allclose(np.mean(run(5 * TARGET, cube).signal ** 3), np.mean(125 * TARGET**3), 1e-3)
+
+
+def test_families_keep_their_order(result):
+    assert list(result.errors.index) == ["moments", "lags"]
 
 
 @pytest.mark.parametrize(
@@ -150,7 +161,7 @@ def test_a_second_call_sees_a_changed_function():
         ({"weights": {"lags": 0, "moments": 0}}, ValueError, "Every weight is 0"),
         ({"weights": [1, 2]}, TypeError, "must be a dict"),
         ({"tolerance": np.nan}, ValueError, "tolerance"),
-        ({"max_steps": 0}, ValueError, "max_steps"),
+        ({"max_iter": 0}, ValueError, "max_iter"),
     ],
 )
 def test_bad_input_is_refused(options, error, message):

@@ -14,17 +14,16 @@ import pandas as pd
 from scipy.optimize import line_search
 
 from pymc_moments.common import RandomSeed, check_choice, check_count, progress_bar, warn
-from pymc_moments.generative.signals import Array, Families
+from pymc_moments.generative.arrays import Array
+from pymc_moments.generative.textures.formulas import Families
 
-MEMORY = 20
-# A search holds about 600 bytes for each value of its output.
-MAX_VALUES = 2**24
+MEMORY = 20  # iterations that L-BFGS remembers, each by two arrays like the noise
 _LBFGS = optax.scale_by_lbfgs(MEMORY)
 _fresh_memory = jax.jit(_LBFGS.init)
 _next_direction = jax.jit(_LBFGS.update, donate_argnums=1)
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, repr=False, eq=False)
 class Synthesis:
     """Noise shaped to match the statistics of a target.
 
@@ -33,7 +32,7 @@ class Synthesis:
     signal : ndarray
         The new signal, in the target's units.
     loss : ndarray
-        The weighted sum of the squared errors, at the start and after each step.
+        The weighted sum of the squared errors, at the start and after each iteration.
     errors : pandas.Series
         The final error of each family: the root mean square of its scaled gaps to the target.
     converged : bool
@@ -63,8 +62,10 @@ class Synthesis:
     def __repr__(self) -> str:
         outcome = "converged" if self.converged else "not converged"
         table = pd.concat([self.errors, self.snr], axis=1).to_string(float_format="{:.3g}".format)
-        steps = len(self.loss) - 1
-        return f"Synthesis of shape {self.signal.shape}, {outcome} after {steps} steps\n{table}"
+        return (
+            f"Synthesis of shape {self.signal.shape}, {outcome} after {len(self.loss) - 1} "
+            f"iterations\n{table}"
+        )
 
 
 class Goal(NamedTuple):
@@ -111,15 +112,6 @@ def noise_stream(random_seed: RandomSeed) -> np.random.Generator:
     return np.random.default_rng(np.random.default_rng(random_seed).integers(2**63))
 
 
-def check_output_size(n_values: float, remedy: str) -> None:
-    """Refuse an output that would exhaust an ordinary machine's memory."""
-    if n_values > MAX_VALUES:
-        raise ValueError(
-            f"The output would hold {n_values:,.0f} values, and the limit is {MAX_VALUES:,}. "
-            + remedy
-        )
-
-
 def compile_loss(measure: Callable[[Array, Any], Families]) -> Callable[[Goal, Any], Objective]:
     """Turn ``measure(noise, context)`` into a maker of objectives that share their compilation."""
 
@@ -153,41 +145,41 @@ def match(
     weights: Mapping[str, float],
     *,
     tolerance: float,
-    max_steps: int,
+    max_iter: int,
     progressbar: bool,
 ) -> Synthesis:
     """Move the noise until every weighted family is within the tolerance, and return it."""
-    max_steps = check_count("max_steps", max_steps)
+    max_iter = check_count("max_iter", max_iter)
     if not (isinstance(tolerance, numbers.Real) and 0 <= tolerance < np.inf):
         raise ValueError(f"tolerance must be finite and 0 or more, got {tolerance!r}.")
     wanted = [name for name, weight in weights.items() if weight > 0]
     losses: list[float] = []
     with progress_bar(progressbar) as progress:
-        task = progress.add_task("Shaping noise", total=max_steps, status="compiling")
-        for step, point in enumerate(_descend(objective, noise)):
+        task = progress.add_task("Shaping noise", total=max_iter, status="compiling")
+        for n_iter, point in enumerate(descend(objective, noise)):
             losses.append(point.loss)
             worst = max(wanted, key=point.errors.__getitem__)
             error = point.errors[worst]
-            progress.update(task, completed=step, status=f"step {step}, {worst} off by {error:.2g}")
-            if error <= tolerance or step == max_steps:
+            progress.update(task, completed=n_iter, status=f"{n_iter}: {worst} off by {error:.2g}")
+            if error <= tolerance or n_iter == max_iter:
                 break
-        progress.update(task, completed=max_steps)
+        progress.update(task, completed=max_iter)
     if error > tolerance:
         remedy = (
-            "Raise max_steps, or that family's weight."
-            if step == max_steps
+            "Raise max_iter, or that family's weight."
+            if n_iter == max_iter
             else "No step lowers the loss further: the output may be too small to match so many "
             "statistics, or they may not be smooth."
         )
         warn(
-            f"After {step} steps the error of {worst!r} is {error:.2g}, above the tolerance of "
-            f"{tolerance:g}. {remedy}"
+            f"After {n_iter} iterations the error of {worst!r} is {error:.2g}, above the tolerance "
+            f"of {tolerance:g}. {remedy}"
         )
     errors = pd.Series(point.errors, name="error")
     return Synthesis(point.noise, np.array(losses), errors, bool(error <= tolerance))
 
 
-def _descend(objective: Objective, noise: np.ndarray) -> Iterator[Point]:
+def descend(objective: Objective, noise: np.ndarray) -> Iterator[Point]:
     """Yield the start and each L-BFGS step, until not even a fresh memory finds a lower loss.
 
     Optax gives the directions and SciPy the step lengths. Optax's own line search would compile

@@ -12,14 +12,21 @@ import pandas as pd
 from jax.flatten_util import ravel_pytree
 
 from pymc_moments.common import progress_bar
-from pymc_moments.generative import learned_moments as lm
-from pymc_moments.generative.generator_networks import Params, count_parameters
+from pymc_moments.generative.learned.moments import (
+    Network,
+    block_weight,
+    classifier_loss,
+    gradient_size,
+    mean_moments,
+    moment_loss,
+)
+from pymc_moments.generative.learned.params import Params, are_few, as_floats
 
 GENERATOR_STEPS = 20  # in a round
+GENERATOR_BATCH = 256
 CLASSIFIER_STEPS = 5
 CLASSIFIER_BATCH = 128
 N_GROUPS, GROUP_SIZE = 16, 64  # the data rows that give a round's target and weights
-FEW_PARAMETERS = 30
 
 GENERATOR_ADAM = optax.scale_by_adam(b2=0.99, eps=1e-12)
 
@@ -31,11 +38,9 @@ class Settings(NamedTuple):
     """What the user chose, once defaults are filled in."""
 
     is_learned: bool
-    steps: int
-    batch_size: int
+    n_steps: int
     noise_dim: int
     learning_rate: float
-    penalty: float
 
 
 class _State(NamedTuple):
@@ -47,7 +52,6 @@ class _State(NamedTuple):
 
 class _Fixed(NamedTuple):
     context: Any
-    penalty: float
     usual_gradient_size: jax.Array
     longest_strides: jax.Array | None
 
@@ -61,10 +65,10 @@ class _Batches(NamedTuple):
 
 
 @functools.lru_cache
-def learning_rates(peak: float, steps: int) -> np.ndarray:
+def learning_rates(peak: float, n_steps: int) -> np.ndarray:
     """Warm up, then decay along a cosine."""
-    schedule = optax.warmup_cosine_decay_schedule(0, peak, steps // 30, steps, peak / 100)
-    return np.asarray(jax.jit(schedule)(np.arange(steps)))
+    schedule = optax.warmup_cosine_decay_schedule(0, peak, n_steps // 30, n_steps, peak / 100)
+    return np.asarray(jax.jit(schedule)(np.arange(n_steps)))
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -89,7 +93,7 @@ def train(
     draw: Draw,
     context: Any,
     params: Params,
-    network: lm.Network,
+    network: Network,
     network_params: Params,
     settings: Settings,
     rng: np.random.Generator,
@@ -97,13 +101,13 @@ def train(
 ) -> tuple[Params, pd.DataFrame]:
     """Return the generator's parameters, and the loss and classifier accuracy of each round."""
     coded, context, params, network_params = as_floats((coded, context, params, network_params))
-    has_few = count_parameters(params) <= FEW_PARAMETERS
+    has_few = are_few(params)
     longest = None
     if has_few:  # without a cap, a parameter runs away wherever its effect saturates
-        longest = strides(draw, params, _normals(rng, 256, settings.noise_dim), context)
+        longest = strides(draw, params, _normals(rng, GENERATOR_BATCH, settings.noise_dim), context)
     state, size = _begin(network, params, network_params, coded[rng.choice(len(coded), 64)])
-    fixed = jax.device_put(_Fixed(context, settings.penalty, size, longest))
-    n_rounds = -(-settings.steps // GENERATOR_STEPS)
+    fixed = jax.device_put(_Fixed(context, size, longest))
+    n_rounds = -(-settings.n_steps // GENERATOR_STEPS)
     losses: list[float] = []
     accuracies, path = [], []
     with progress_bar(progressbar) as progress:
@@ -127,11 +131,6 @@ def train(
         late = path[n_rounds // 2 :]
         return jax.tree.map(lambda *values: np.mean(values, axis=0, dtype=float), *late), history
     return jax.device_get(state.params), history
-
-
-def as_floats(tree: Any) -> Any:
-    """Cast a nest of arrays to JAX's float type: single precision, unless the user chose double."""
-    return jax.tree.map(lambda leaf: np.asarray(leaf, dtype=jnp.result_type(float)), tree)
 
 
 def _classifier_optimizer(has_few: bool) -> optax.GradientTransformation:
@@ -159,24 +158,24 @@ def _batches(
             real=coded[rng.integers(len(coded), size=(CLASSIFIER_STEPS, CLASSIFIER_BATCH))],
             classifier_noise=_normals(rng, CLASSIFIER_STEPS, CLASSIFIER_BATCH, settings.noise_dim),
             groups=coded[rng.permutation(rows).reshape(N_GROUPS, GROUP_SIZE)],
-            noise=_normals(rng, GENERATOR_STEPS, settings.batch_size, settings.noise_dim),
+            noise=_normals(rng, GENERATOR_STEPS, GENERATOR_BATCH, settings.noise_dim),
             rates=rates,
         )
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _begin(
-    network: lm.Network, params: Params, network_params: Params, x: jax.Array
+    network: Network, params: Params, network_params: Params, x: jax.Array
 ) -> tuple[_State, jax.Array]:
     adams = GENERATOR_ADAM.init(params), _classifier_optimizer(False).init(network_params)
     state = _State(params, adams[0], network_params, adams[1])
-    return state, lm.gradient_size(network, network_params, x)
+    return state, gradient_size(network, network_params, x)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _round(
     draw: Draw,
-    network: lm.Network,
+    network: Network,
     is_learned: bool,
     is_ready: bool,
     state: _State,
@@ -196,15 +195,15 @@ def _round(
 
 
 def _train_classifier(
-    draw: Draw, network: lm.Network, state: _State, fixed: _Fixed, batches: _Batches
+    draw: Draw, network: Network, state: _State, fixed: _Fixed, batches: _Batches
 ) -> tuple[_State, jax.Array]:
     optimizer = _classifier_optimizer(has_few=fixed.longest_strides is not None)
 
     def step(carry: tuple, batch: tuple) -> tuple[tuple, jax.Array]:
         (network_params, adam), (real, noise) = carry, batch
         fake = draw(state.params, noise, fixed.context)
-        gradient, accuracy = jax.grad(lm.classifier_loss, argnums=1, has_aux=True)(
-            network, network_params, real, fake, fixed.penalty, fixed.usual_gradient_size
+        gradient, accuracy = jax.grad(classifier_loss, argnums=1, has_aux=True)(
+            network, network_params, real, fake, fixed.usual_gradient_size
         )
         updates, adam = optimizer.update(gradient, adam, network_params)
         return (optax.apply_updates(network_params, updates), adam), accuracy
@@ -217,16 +216,16 @@ def _train_classifier(
 
 
 def _train_generator(
-    draw: Draw, network: lm.Network, state: _State, fixed: _Fixed, batches: _Batches
+    draw: Draw, network: Network, state: _State, fixed: _Fixed, batches: _Batches
 ) -> tuple[_State, jax.Array]:
-    moments = functools.partial(lm.mean_moments, network, state.network_params)
+    moments = functools.partial(mean_moments, network, state.network_params)
     group_means = jax.vmap(moments)(jnp.asarray(batches.groups))
     target = [block.mean(0) for block in group_means]
-    weights = [lm.block_weight(block, GROUP_SIZE) for block in group_means]
+    weights = [block_weight(block, GROUP_SIZE) for block in group_means]
 
     def loss(params: Params, noise: jax.Array) -> jax.Array:
         first, second = jnp.array_split(draw(params, noise, fixed.context), 2)
-        return lm.moment_loss(moments(first), moments(second), target, weights)
+        return moment_loss(moments(first), moments(second), target, weights)
 
     def step(carry: tuple, batch: tuple) -> tuple[tuple, jax.Array]:
         (params, adam), (noise, rate) = carry, batch

@@ -9,8 +9,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from pymc_moments.common import RandomSeed, check_count
-from pymc_moments.generative.image_model import (
+from pymc_moments.common import RandomSeed, check_count, check_fits
+from pymc_moments.generative.arrays import Array, namespace
+from pymc_moments.generative.textures.formulas import Families, power
+from pymc_moments.generative.textures.image_statistics import (
     RESIDUAL_SIDE,
     VARIANCE_FLOOR,
     as_channels,
@@ -18,17 +20,20 @@ from pymc_moments.generative.image_model import (
     measure_image,
     principal_colors,
 )
-from pymc_moments.generative.matching import (
+from pymc_moments.generative.textures.pyramid import (
+    Pyramid,
+    build_pyramid,
+    frequencies,
+    lowpass_gain,
+)
+from pymc_moments.generative.textures.search import (
     Goal,
     Synthesis,
-    check_output_size,
     compile_loss,
     match,
     noise_stream,
     resolve_weights,
 )
-from pymc_moments.generative.pyramid import Pyramid, build_pyramid, frequencies, lowpass_gain
-from pymc_moments.generative.signals import Array, Families, namespace, power
 
 # Noise that starts weaker than the target seldom leaves its range.
 START_CONTRAST = 0.5
@@ -36,6 +41,8 @@ START_CONTRAST = 0.5
 RANGE_WEIGHT = 10
 # The spread of a band with less than this share of the image's is matched in absolute terms.
 FAINT = 0.05
+# The memory of a search, in numbers of 8 bytes: the filters, and what each channel adds.
+NUMBERS_PER_PIXEL, NUMBERS_PER_VALUE = 30, 70
 
 
 class _Canvas(NamedTuple):
@@ -50,12 +57,12 @@ class _Canvas(NamedTuple):
 
 def synthesize_image(
     image: ArrayLike,
-    shape: tuple[int, int] | None = None,
     *,
+    shape: tuple[int, int] | None = None,
     n_scales: int | None = None,
     weights: Mapping[str, float] | None = None,
     tolerance: float = 7e-4,
-    max_steps: int = 3000,
+    max_iter: int = 3000,
     random_seed: RandomSeed = None,
     progressbar: bool = True,
 ) -> Synthesis:
@@ -79,9 +86,9 @@ def synthesize_image(
     tolerance : float
         Stop when every family's error is this small. Errors of variances, standard deviations and
         kurtoses are relative, and those of correlations and skews absolute.
-    max_steps : int
-        Stop with a warning after this many steps.
-    random_seed : int or Generator, optional
+    max_iter : int
+        Stop with a warning after this many iterations.
+    random_seed : int, Generator or SeedSequence, optional
         Seed of the starting noise.
     progressbar : bool
         Whether to show progress.
@@ -97,7 +104,7 @@ def synthesize_image(
     >>> import pymc_moments as pmm
     >>> from skimage.data import gravel
     >>> patch = gravel()[:48, :48]
-    >>> result = pmm.synthesize_image(patch, (64, 64), random_seed=0, progressbar=False)
+    >>> result = pmm.synthesize_image(patch, shape=(64, 64), random_seed=0, progressbar=False)
     >>> result.signal.shape, result.signal.dtype
     ((64, 64), dtype('uint8'))
     """
@@ -105,7 +112,11 @@ def synthesize_image(
     n_scales = choose_scales(channels.shape[1:], n_scales)
     rows, columns = channels.shape[1:] if shape is None else _check_shape(shape)
     size = tuple(max(side, RESIDUAL_SIDE * 2**n_scales) for side in (rows, columns))
-    check_output_size(len(channels) * prod(size), "Pass a smaller shape, and tile the result.")
+    check_fits(
+        (NUMBERS_PER_PIXEL + NUMBERS_PER_VALUE * len(channels)) * prod(size),
+        f"A search for an image of shape {size}",
+        "Pass a smaller shape, and tile the result.",
+    )
 
     mean = channels.mean((1, 2), keepdims=True)
     unit = (channels - mean).std()
@@ -113,22 +124,14 @@ def synthesize_image(
     variances, axes = principal_colors(target)
     axes = axes[variances > VARIANCE_FLOOR]
     goal = _goal(target, axes, n_scales, weights)
-    canvas = _Canvas(
-        gains=np.stack(
-            [_step_gain(part, size, n_scales) for part in np.tensordot(axes, target, 1)]
-        ),
-        axes=axes,
-        low=target.min((1, 2), keepdims=True),
-        high=target.max((1, 2), keepdims=True),
-        pyramid=build_pyramid(size, n_scales),
-    )
+    canvas = _canvas(target, axes, size, n_scales)
     noise = noise_stream(random_seed).standard_normal((len(axes), *size), np.float32)
     result = match(
         _bind(goal, canvas),
         START_CONTRAST * noise,
         goal.weights,
         tolerance=tolerance,
-        max_steps=max_steps,
+        max_iter=max_iter,
         progressbar=progressbar,
     )
     painted = mean + unit * _paint(result.signal, canvas)[:, :rows, :columns]
@@ -155,6 +158,17 @@ def _goal(
     defaults = {name: value.size**0.5 for name, value in values.items()}
     defaults["pixel_range"] = RANGE_WEIGHT
     return Goal(values, scales, resolve_weights(defaults, weights))
+
+
+def _canvas(target: np.ndarray, axes: np.ndarray, size: tuple[int, ...], n_scales: int) -> _Canvas:
+    components = np.tensordot(axes, target, 1)
+    return _Canvas(
+        gains=np.stack([_step_gain(component, size, n_scales) for component in components]),
+        axes=axes,
+        low=target.min((1, 2), keepdims=True),
+        high=target.max((1, 2), keepdims=True),
+        pyramid=build_pyramid(size, n_scales),
+    )
 
 
 def _octaves(shape: tuple[int, ...], n_scales: int) -> list[np.ndarray]:

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.fft import next_fast_len
 
-from pymc_moments.generative.signals import Array, mirror_counts, namespace, power
+from pymc_moments.generative.arrays import Array, namespace
+from pymc_moments.generative.textures.formulas import mirror_counts, power
 
 ENVELOPE_RATE = 400
 COMPRESSION = 0.3
@@ -58,10 +59,17 @@ def band_positions(length: int, rate: float) -> np.ndarray:
     The centres are evenly spaced in ERB. At a rate of 20 kHz there are 30 bands between a low-pass
     at 20 Hz and a high-pass at 10 kHz. Other rates keep these centres, and as many as fit.
     """
+    return np.clip(_position(np.fft.rfftfreq(length, 1 / rate)), 0, count_bands(rate) - 1)
+
+
+def count_bands(rate: float) -> int:
+    """Count the bands whose centres lie at or below the Nyquist frequency."""
+    return int(round(_position(rate / 2), 9)) + 1
+
+
+def _position(hertz: Array) -> Array:
     first = erb_number(20)
-    spacing = (erb_number(10_000) - first) / 31
-    last = int(round((erb_number(rate / 2) - first) / spacing, 9))
-    return np.clip((erb_number(np.fft.rfftfreq(length, 1 / rate)) - first) / spacing, 0, last)
+    return (erb_number(hertz) - first) / ((erb_number(10_000) - first) / 31)
 
 
 def _half_cosine(offset: np.ndarray) -> np.ndarray:
@@ -71,7 +79,7 @@ def _half_cosine(offset: np.ndarray) -> np.ndarray:
 def _band_groups(length: int, rate: float, n_frames: int) -> tuple[BandGroup, ...]:
     """Shift each band down to 0 Hz, which keeps its envelope and needs far fewer samples."""
     positions, counts = band_positions(length, rate), mirror_counts(length)
-    n_bands = round(positions[-1]) + 1
+    n_bands = count_bands(rate)
     supports = [np.flatnonzero(np.abs(positions - band) < 1) for band in range(n_bands)]
 
     def n_samples(band: int) -> int:

@@ -6,12 +6,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from pymc_moments.generative.generator_networks import Params
+from pymc_moments.generative.learned.params import Params
 
 type Network = Callable[[Params, jax.Array], Any]
 type Moments = list[jax.Array]
 
 MAX_WHITENED = 256  # rows of a gradient matrix; whitening more costs more than it saves
+PENALTY = 0.1  # λ, which holds ‖∇f‖² near its starting value
 N_PENALIZED = 8  # examples in each classifier step
 
 
@@ -72,17 +73,12 @@ def gradient_size(network: Network, params: Params, x: jax.Array) -> jax.Array:
 
 
 def classifier_loss(
-    network: Network,
-    params: Params,
-    real: jax.Array,
-    fake: jax.Array,
-    penalty: float,
-    usual_size: jax.Array,
+    network: Network, params: Params, real: jax.Array, fake: jax.Array, usual_size: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """Return the logistic loss plus λ (‖∇f‖² / usual_size − 1)², and the accuracy."""
     x = jnp.concatenate([real, fake])
     signs = jnp.repeat(jnp.array([1.0, -1.0]), len(real))
     margins = signs * scores_and_hidden(network, params, x)[0]
     size = gradient_size(network, params, x[:: len(x) // N_PENALIZED])
-    loss = jax.nn.softplus(-margins).mean() + penalty * (size / usual_size - 1) ** 2
+    loss = jax.nn.softplus(-margins).mean() + PENALTY * (size / usual_size - 1) ** 2
     return loss, jnp.mean(margins > 0)

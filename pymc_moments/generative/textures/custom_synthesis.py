@@ -1,7 +1,10 @@
-"""Synthesis from any differentiable statistics."""
+"""Synthesis from the user's own differentiable statistics."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import lru_cache
+from math import prod
 from typing import Any
 
 import jax
@@ -9,30 +12,34 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
-from pymc_moments.common import RandomSeed, check_count
-from pymc_moments.generative.matching import (
+from pymc_moments.common import RandomSeed, check_count, check_fits
+from pymc_moments.generative.arrays import Array, as_finite
+from pymc_moments.generative.textures.formulas import Families
+from pymc_moments.generative.textures.search import (
+    MEMORY,
     Goal,
     Synthesis,
-    check_output_size,
     compile_loss,
     match,
     noise_stream,
     resolve_weights,
 )
-from pymc_moments.generative.signals import Array, Families, as_signal
+from pymc_moments.generative.tracing import explain_untraceable, fresh
 
 # Draws of noise that tell how far each statistic moves by chance.
 N_PROBES = 16
+# The search's memory and its trial points, for each value of the output.
+NUMBERS_PER_VALUE = 2 * MEMORY + 16
 
 
 def synthesize(
     target: ArrayLike,
     statistics: Callable[[Array], Any],
-    shape: int | tuple[int, ...] | None = None,
     *,
+    shape: int | tuple[int, ...] | None = None,
     weights: Mapping[str, float] | None = None,
     tolerance: float = 1e-3,
-    max_steps: int = 2000,
+    max_iter: int = 2000,
     random_seed: RandomSeed = None,
     progressbar: bool = True,
 ) -> Synthesis:
@@ -48,7 +55,8 @@ def synthesize(
         A signal of any shape.
     statistics : callable
         Maps a signal to an array, or to a dict of arrays with one for each family. Write it with
-        `jax.numpy`, so that it can be differentiated.
+        `jax.numpy`, so that it can be differentiated. Wrap it in `jax.jit` if later calls
+        should reuse the compiled code.
     shape : int or tuple of int, optional
         Shape of the output, by default the target's. The statistics must keep their own shape, and
         should be averages, not sums.
@@ -56,9 +64,9 @@ def synthesize(
         Weights of the families, by default 1. Zero frees a family.
     tolerance : float
         Stop when every family's error is this small.
-    max_steps : int
-        Stop with a warning after this many steps.
-    random_seed : int or Generator, optional
+    max_iter : int
+        Stop with a warning after this many iterations.
+    random_seed : int, Generator or SeedSequence, optional
         Seed of the starting noise, which has the target's mean and variance.
     progressbar : bool
         Whether to show progress.
@@ -79,7 +87,7 @@ def synthesize(
     >>> print(f"{statistics(wave)['lag']:.2f} {statistics(result.signal)['lag']:.2f}")
     0.44 0.44
     """
-    signal = as_signal("target", target)
+    signal = as_finite("target", target)
     if signal.size < 2 or np.ptp(signal) == 0:
         raise ValueError(
             f"target of shape {signal.shape} is constant or empty, so it has no texture to match. "
@@ -89,32 +97,41 @@ def synthesize(
         raise TypeError(f"statistics must be a function of one signal, got {statistics!r}.")
     sides = signal.shape if shape is None else np.atleast_1d(shape).tolist()
     size = tuple(check_count("each side of shape", side) for side in sides)
-    check_output_size(np.prod(size, dtype=float), "Pass a smaller shape.")
+    check_fits(
+        NUMBERS_PER_VALUE * prod(size), f"A search for shape {size}", "Pass a smaller shape."
+    )
     rng = noise_stream(random_seed)
     mean, std = float(signal.mean()), float(signal.std())
+    families, bind = _compile(fresh(statistics))
 
-    def families(x: Array) -> Families:
-        return _as_families(statistics(x))
-
-    def measure(noise: Array, _: None) -> Families:
-        return families(mean + std * noise)
-
-    # The setting holds for this block and this thread only.
-    with jax.enable_x64(_takes_double(families, signal)):
-        values = {name: np.asarray(v, float) for name, v in families(jnp.asarray(signal)).items()}
-        probe = jax.jit(measure)
-        probes = [jax.device_get(probe(rng.standard_normal(size), None)) for _ in range(N_PROBES)]
+    # The precision holds for this block and this thread only.
+    with explain_untraceable("statistics"), jax.enable_x64(_takes_double(families, signal)):
+        values = {name: np.asarray(v, float) for name, v in families(signal).items()}
+        probes = [families(mean + std * rng.standard_normal(size)) for _ in range(N_PROBES)]
         scales = {name: _scale(name, values[name], [p[name] for p in probes]) for name in values}
         goal = Goal(values, scales, resolve_weights(dict.fromkeys(values, 1), weights))
         result = match(
-            compile_loss(measure)(goal, None),
-            np.asarray(jnp.asarray(rng.standard_normal(size))),
+            bind(goal, (mean, std)),
+            rng.standard_normal(size).astype(jnp.result_type(float)),
             goal.weights,
             tolerance=tolerance,
-            max_steps=max_steps,
+            max_iter=max_iter,
             progressbar=progressbar,
         )
     return replace(result, signal=mean + std * result.signal.astype(float))
+
+
+@lru_cache(maxsize=4)
+def _compile(statistics: Callable[[Array], Any]) -> tuple[Callable, Callable]:
+    """Return the statistics as a function of a signal, and the maker of their objectives."""
+    # JAX sorts the keys of a plain dict.
+    families = jax.jit(lambda signal: OrderedDict(_as_families(statistics(signal))))
+
+    def measure(noise: Array, mean_and_std: tuple[float, float]) -> Families:
+        mean, std = mean_and_std
+        return families(mean + std * noise)
+
+    return families, compile_loss(measure)
 
 
 def _as_families(found: Any) -> Families:
@@ -132,7 +149,7 @@ def _as_families(found: Any) -> Families:
 
 
 def _takes_double(families: Callable[[Array], Families], signal: np.ndarray) -> bool:
-    """Check that JAX can trace the statistics, and tell whether it can in double precision.
+    """Tell whether JAX can trace the statistics in double precision.
 
     High powers of data in large or small units overflow single precision. But some operations,
     such as a convolution with a float32 kernel, refuse to mix the two.
@@ -140,11 +157,6 @@ def _takes_double(families: Callable[[Array], Families], signal: np.ndarray) -> 
     try:
         with jax.enable_x64(True):
             jax.eval_shape(families, signal)
-    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
-        raise TypeError(
-            "JAX cannot differentiate statistics. Write it with jax.numpy in place of numpy and "
-            "scipy, and with jnp.where in place of masks and of `if` on the signal's values."
-        ) from error
     except TypeError:
         return False
     return True

@@ -1,15 +1,15 @@
 """The default generator and moment network."""
 
-from typing import Any
+from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from scipy.spatial.distance import pdist
 
-from pymc_moments.generative.signals import Array, namespace
-
-type Params = Any  # arrays, nested in dicts, lists or tuples
+from pymc_moments.generative.arrays import Array, namespace
+from pymc_moments.generative.learned.coding import Limits
+from pymc_moments.generative.learned.params import Params
 
 MIN_WAVES = 512
 
@@ -22,6 +22,18 @@ def perceptron(layers: Params, noise: Array) -> Array:
         hidden = xp.where(hidden > 0, 2**0.5 * hidden, 0)
     weights, bias = layers[-1]
     return hidden @ weights + bias
+
+
+# Equal instances share compiled code, so a second fit of the same kind compiles nothing.
+@dataclass(frozen=True)
+class DefaultDraw:
+    """The perceptron, as a `training.Draw` of observations of one shape."""
+
+    shape: tuple[int, ...]
+
+    def __call__(self, params: Params, noise: jax.Array, limits: Limits) -> jax.Array:
+        """Generate a coded batch."""
+        return limits.impose(perceptron(params, noise)).reshape(len(noise), *self.shape)
 
 
 def default_noise_dim(n_columns: int) -> int:
@@ -64,11 +76,6 @@ def start_waves(rng: np.random.Generator, coded: np.ndarray, min_moments: int) -
         "amplitude": rng.normal(0, width**-0.5, width),
         "offset": np.zeros(()),
     }
-
-
-def count_parameters(params: Params) -> int:
-    """Count the numbers in a nest of arrays."""
-    return sum(np.size(leaf) for leaf in jax.tree.leaves(params))
 
 
 @jax.custom_jvp

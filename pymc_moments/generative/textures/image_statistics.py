@@ -6,23 +6,16 @@ from math import log2, prod
 import numpy as np
 from numpy.typing import ArrayLike
 
-from pymc_moments.common import check_count
-from pymc_moments.generative.pyramid import (
+from pymc_moments.common import check_count, check_fits
+from pymc_moments.generative.arrays import Array, as_finite, is_traced, namespace
+from pymc_moments.generative.textures.formulas import Families, power, shape_moments
+from pymc_moments.generative.textures.pyramid import (
     N_ORIENTATIONS,
     Level,
     Pyramid,
     autocovariance,
     build_pyramid,
     regrid,
-)
-from pymc_moments.generative.signals import (
-    Array,
-    Families,
-    as_signal,
-    is_traced,
-    namespace,
-    power,
-    shape_moments,
 )
 
 # A band with less than this share of the image's variance counts as empty: its correlations
@@ -31,6 +24,8 @@ VARIANCE_FLOOR = 1e-6
 # The low-pass residual must be wider than the 7×7 window of lags.
 RESIDUAL_SIDE = 8
 MIN_SCALES, DEFAULT_SCALES = 2, 4
+# The filters and their responses, for each channel of each pixel.
+NUMBERS_PER_VALUE = 60
 
 
 def image_statistics(image: ArrayLike, *, n_scales: int | None = None) -> Families:
@@ -74,7 +69,12 @@ def image_statistics(image: ArrayLike, *, n_scales: int | None = None) -> Famili
 
 def as_channels(image: Array) -> Array:
     """Check an image, and return it with shape (channels, rows, columns)."""
-    pixels = image if is_traced(image) else as_signal("image", image)
+    check_fits(
+        NUMBERS_PER_VALUE * prod(np.shape(image)),
+        f"Measuring an image of shape {np.shape(image)}",
+        "Crop or shrink it: a piece of 256×256 pixels describes most textures.",
+    )
+    pixels = image if is_traced(image) else as_finite("image", image)
     if not (pixels.ndim == 2 or (pixels.ndim == 3 and 1 <= pixels.shape[2] <= 4)):
         raise ValueError(
             "image must have shape (rows, columns) or (rows, columns, channels) with 1 to 4 "

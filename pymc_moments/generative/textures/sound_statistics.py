@@ -5,16 +5,16 @@ import numbers
 import numpy as np
 from numpy.typing import ArrayLike
 
-from pymc_moments.generative.cochlea import Cochlea, build_cochlea, listen
-from pymc_moments.generative.signals import (
-    Array,
-    Families,
-    as_signal,
-    is_traced,
-    namespace,
-    power,
-    shape_moments,
+from pymc_moments.common import check_fits
+from pymc_moments.generative.arrays import Array, as_finite, is_traced, namespace
+from pymc_moments.generative.textures.cochlea import (
+    ENVELOPE_RATE,
+    Cochlea,
+    build_cochlea,
+    count_bands,
+    listen,
 )
+from pymc_moments.generative.textures.formulas import Families, power, shape_moments
 
 BAND_OFFSETS = (1, 2, 3, 5, 8, 11, 16, 21)
 MODULATION_OFFSETS = (1, 2)
@@ -22,6 +22,8 @@ MODULATION_OFFSETS = (1, 2)
 STEADY = 1e-3
 FADE_SECONDS = 0.01
 MIN_DURATION, MIN_RATE, MAX_CHANNELS = 0.5, 1000, 8
+# The memory that measuring takes for each sample, and for each frame of each band's envelope.
+NUMBERS_PER_SAMPLE, NUMBERS_PER_FRAME = 10, 45
 
 
 def sound_statistics(signal: ArrayLike, rate: float) -> Families:
@@ -85,6 +87,12 @@ def cochlea_for(mono: Array, rate: float, length: int | None = None) -> Cochlea:
     return build_cochlea(length or len(mono), float(rate), slowest=float(rate) / len(mono))
 
 
+def numbers_held(length: int, rate: float) -> float:
+    """Estimate the memory that it takes to measure a sound, in numbers of 8 bytes."""
+    n_frames = count_bands(rate) * ENVELOPE_RATE * length / rate
+    return NUMBERS_PER_SAMPLE * length + NUMBERS_PER_FRAME * n_frames
+
+
 def as_mono(signal: Array, rate: float) -> Array:
     """Check a sound and its rate, and average its channels."""
     if not (isinstance(rate, numbers.Real) and MIN_RATE <= rate < np.inf):
@@ -92,7 +100,13 @@ def as_mono(signal: Array, rate: float) -> Array:
             f"rate must be the number of samples per second, at least {MIN_RATE}, such as 44100. "
             f"Got {rate!r}."
         )
-    samples = signal if is_traced(signal) else as_signal("signal", signal)
+    length = max(np.shape(signal), default=0)
+    check_fits(
+        numbers_held(length, float(rate)),
+        f"Measuring {length / rate:.0f} s of sound at {rate:g} Hz",
+        "Cut it: a few seconds describe most textures.",
+    )
+    samples = signal if is_traced(signal) else as_finite("signal", signal)
     if not (samples.ndim == 1 or (samples.ndim == 2 and 1 <= samples.shape[1] <= MAX_CHANNELS)):
         raise ValueError(
             f"signal must have shape (samples,) or (samples, channels) with 1 to {MAX_CHANNELS} "

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from scipy.special import ndtr, ndtri
-from scipy.stats import rankdata
+from scipy.stats import iqr, rankdata
 
-from pymc_moments.generative.signals import Array, namespace
+from pymc_moments.generative.arrays import Array, namespace
 
 N_KNOTS = 257
 MAX_LEVELS = 32  # a column on a grid with more steps than this is treated as continuous
@@ -74,7 +74,8 @@ class Squash(NamedTuple):
     @classmethod
     def of(cls, data: np.ndarray) -> "Squash":
         """Measure the data. Pixels share a scale, and a constant column borrows the others'."""
-        scale = np.where((robust := _robust_sd(data)) > 0, robust, data.std(axis=0))
+        robust = iqr(data, axis=0, scale="normal")
+        scale = np.where(robust > 0, robust, data.std(axis=0))
         varies = np.ptp(data, axis=0) > 0
         typical = np.mean(scale[varies] if data.ndim > 1 else scale)
         return cls(np.median(data, axis=0), np.where(varies & (data.ndim <= 2), scale, typical))
@@ -93,11 +94,11 @@ def encode(data: np.ndarray) -> tuple[Coding, np.ndarray]:
     """
     flat = data.reshape(len(data), -1)
     if data.ndim > 2:
-        step = _grid_step(flat)
-        parts = [_linear(pixel, step, unit=np.ptp(flat) / CODED_RANGE) for pixel in flat.T]
+        steps = np.full(flat.shape[1], _grid_step(flat))
+        *knots, coded = _linear(flat, steps, unit=np.ptp(flat) / CODED_RANGE)
     else:
         parts = [_code_column(column) for column in flat.T]
-    *knots, coded = (np.stack(part, axis=-1) for part in zip(*parts, strict=True))
+        *knots, coded = (np.stack(part, axis=-1) for part in zip(*parts, strict=True))
     return Coding(*knots), coded
 
 
@@ -105,7 +106,7 @@ def _code_column(column: np.ndarray) -> tuple:
     step, span = _grid_step(column), np.ptp(column)
     if span < (MAX_LEVELS + 0.5) * step or span == 0:
         return _linear(column, step, unit=span / CODED_RANGE or 1.0)
-    if span < MAX_SPAN * _robust_sd(column):
+    if span < MAX_SPAN * iqr(column, scale="normal"):
         return _linear(column, step, unit=column.std())
     n = len(column)
     # Values tied at an end, such as zeros, go to the inner edge of their ranks, where clipping
@@ -118,14 +119,10 @@ def _code_column(column: np.ndarray) -> tuple:
     return codes, values, step, 0.0, ndtri((ranks - 0.5) / n)
 
 
-def _robust_sd(data: np.ndarray) -> np.ndarray:
-    lower, upper = np.quantile(data, [0.25, 0.75], axis=0)
-    return (upper - lower) / 1.349
-
-
-def _linear(column: np.ndarray, step: float, unit: float) -> tuple:
-    values, center = np.linspace(column.min(), column.max(), N_KNOTS), column.mean()
-    return (values - center) / unit, values, step, step / unit, (column - center) / unit
+def _linear(data: np.ndarray, step: float | np.ndarray, unit: float) -> tuple:
+    """Return the fields of a `Coding` and then the codes, for one column or for several."""
+    values, center = np.linspace(data.min(0), data.max(0), N_KNOTS), data.mean(0)
+    return (values - center) / unit, values, step, step / unit, (data - center) / unit
 
 
 def _grid_step(values: np.ndarray) -> float:

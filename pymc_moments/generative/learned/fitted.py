@@ -5,17 +5,18 @@ import os
 import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass
+from math import prod
 from typing import Any
 
 import jax
 import numpy as np
 import pandas as pd
 
-from pymc_moments.common import RandomSeed, check_count
-from pymc_moments.generative.generator_coding import Coding
-from pymc_moments.generative.generator_data import Form
-from pymc_moments.generative.generator_networks import Params, count_parameters, perceptron
-from pymc_moments.generative.learned_training import as_floats
+from pymc_moments.common import RandomSeed, check_count, check_fits
+from pymc_moments.generative.learned.coding import Coding
+from pymc_moments.generative.learned.networks import perceptron
+from pymc_moments.generative.learned.params import Params, as_floats, count_parameters
+from pymc_moments.generative.learned.rows import COPIES, Form
 
 FORMAT, VERSION = "pymc_moments.generator", 1
 _ROWS_AT_ONCE = 2**14
@@ -39,10 +40,13 @@ class FittedGenerator:
 
     Examples
     --------
+    >>> import numpy as np
     >>> import pymc_moments as pmm
-    >>> fit = pmm.fit_generator(data)  # doctest: +SKIP
-    >>> fit.sample(100, random_seed=1)  # doctest: +SKIP
-    >>> fit.save("generator.npz")  # doctest: +SKIP
+    >>> counts = np.random.default_rng(0).poisson(3, size=(500, 2))
+    >>> fit = pmm.fit_generator(counts, n_steps=20, random_seed=1, progressbar=False)
+    >>> new = fit.sample(100, random_seed=2)
+    >>> new.shape, new.dtype
+    ((100, 2), dtype('int64'))
     """
 
     params: Params
@@ -52,12 +56,14 @@ class FittedGenerator:
     form: Form
     source: Coding | Generator  # how to decode the default network, or the user's function
 
-    def sample(self, n: int, random_seed: RandomSeed = None) -> Any:
+    def sample(self, n: int, *, random_seed: RandomSeed = None) -> Any:
         """Draw n new observations, as an array, Series or DataFrame like the data."""
+        n = check_count("n", n)
+        check_fits(COPIES * n * prod(self.form.shape), f"Drawing n={n:,}", "Draw it in parts.")
         rng = np.random.default_rng(random_seed)
-        noise = rng.standard_normal((check_count("n", n), self.noise_dim))
-        chunks = np.split(noise, range(_ROWS_AT_ONCE, len(noise), _ROWS_AT_ONCE))
-        rows = np.concatenate([self._generate(chunk) for chunk in chunks])
+        sizes = (min(_ROWS_AT_ONCE, n - done) for done in range(0, n, _ROWS_AT_ONCE))
+        noises = (rng.standard_normal((size, self.noise_dim)) for size in sizes)
+        rows = np.concatenate([self._generate(noise) for noise in noises])
         return self.form.restore(rows, cast=isinstance(self.source, Coding))
 
     def _generate(self, noise: np.ndarray) -> np.ndarray:
@@ -65,8 +71,8 @@ class FittedGenerator:
             return self.source.decode(perceptron(self.params, noise))
         return np.asarray(self.source(*jax.device_put(as_floats((self.params, noise)))), float)
 
-    def save(self, path: str | os.PathLike) -> None:
-        """Write a NumPy ``.npz`` archive, which holds no code, for `load_generator`."""
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a NumPy ``.npz`` archive, which holds no code, for `load`."""
         arrays = {"history": self.history.reset_index().to_numpy(dtype=float)}
         if isinstance(self.source, Coding):
             arrays |= {f"coding.{name}": value for name, value in self.source._asdict().items()}
@@ -82,6 +88,29 @@ class FittedGenerator:
         with open(path, "wb") as file:  # given a name, NumPy would append a suffix
             np.savez(file, header=text, **arrays)  # type: ignore[arg-type]
 
+    @classmethod
+    def load(
+        cls, path: str | os.PathLike[str], *, generator: Generator | None = None
+    ) -> "FittedGenerator":
+        """Read a file that `save` wrote. It holds no code, so pass your own `generator` again."""
+        try:
+            fields = _read(path)
+        except (zipfile.BadZipFile, KeyError, TypeError, ValueError) as error:
+            raise ValueError(
+                f"{path} is not a generator in version {VERSION} of the saved format: {error}. "
+                "Give a file written by FittedGenerator.save, or upgrade pymc_moments if the file "
+                "is newer."
+            ) from error
+        if "source" not in fields and generator is None:
+            raise ValueError(
+                f"{path} holds the parameters of your own generator, but not its code. Pass the "
+                "function: FittedGenerator.load(path, generator=...)."
+            )
+        if "source" in fields and generator is not None:
+            raise ValueError(f"{path} holds the default network, so leave out generator.")
+        fields.setdefault("source", generator)
+        return cls(**fields)
+
     def __repr__(self) -> str:
         return (
             f"FittedGenerator of rows of shape {self.form.shape}: {count_parameters(self.params)} "
@@ -89,54 +118,25 @@ class FittedGenerator:
         )
 
 
-def load_generator(path: str | os.PathLike, generator: Generator | None = None) -> FittedGenerator:
-    """Read a generator written by `FittedGenerator.save`. No code in the file is ever run.
-
-    Parameters
-    ----------
-    path : str or path
-        The file.
-    generator : callable, optional
-        Your own generator function, if it was fitted with one. The file holds only its parameters.
-
-    Returns
-    -------
-    FittedGenerator
-
-    Examples
-    --------
-    >>> import pymc_moments as pmm
-    >>> pmm.load_generator("generator.npz").sample(100)  # doctest: +SKIP
-    """
-    try:
-        with open(path, "rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-            header = json.loads(archive["header"].item())
-            if (header["format"], header["version"]) != (FORMAT, VERSION):
-                raise ValueError(f"it is version {header['version']} of {header['format']}")
-            params = _unpack(header["params"], archive)
-            form = Form(**header["form"])
-            counts = header["n_moments"], header["noise_dim"]
-            history = pd.DataFrame(archive["history"], columns=["step", "loss", "accuracy"])
-            coding = None
-            if "coding.codes" in archive:
-                coding = Coding(*(archive[f"coding.{name}"] for name in Coding._fields))
-    except (zipfile.BadZipFile, KeyError, TypeError, ValueError) as error:
-        raise ValueError(
-            f"{path} is not a generator in version {VERSION} of the saved format: {error}. Give a "
-            "file written by FittedGenerator.save, or upgrade pymc_moments if the file is newer."
-        ) from error
-    source = coding or generator
-    if source is None:
-        raise ValueError(
-            f"{path} holds the parameters of your own generator, but not its code. Pass the "
-            "function: load_generator(path, generator=...)."
-        )
-    if coding and generator:
-        raise ValueError(f"{path} holds the default network, so leave out generator.")
-    labels = [tuple(label) if isinstance(label, list) else label for label in form.labels]
-    form = form._replace(shape=tuple(form.shape), labels=labels)
-    history = history.astype({"step": int}).set_index("step")
-    return FittedGenerator(params, history, *counts, form, source)
+def _read(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """Return the fields of a saved generator. Only the default network has its ``source`` there."""
+    with open(path, "rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+        header = json.loads(archive["header"].item())
+        if (header["format"], header["version"]) != (FORMAT, VERSION):
+            raise ValueError(f"it is version {header['version']} of {header['format']}")
+        form = Form(**header["form"])
+        labels = [tuple(label) if isinstance(label, list) else label for label in form.labels]
+        history = pd.DataFrame(archive["history"], columns=["step", "loss", "accuracy"])
+        fields = {
+            "params": _unpack(header["params"], archive),
+            "history": history.astype({"step": int}).set_index("step"),
+            "n_moments": header["n_moments"],
+            "noise_dim": header["noise_dim"],
+            "form": form._replace(shape=tuple(form.shape), labels=labels),
+        }
+        if "coding.codes" in archive:
+            fields["source"] = Coding(*(archive[f"coding.{name}"] for name in Coding._fields))
+    return fields
 
 
 def _pack(params: Params, arrays: dict[str, np.ndarray]) -> Any:

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.fft import next_fast_len
 
-from pymc_moments.generative.signals import Array, mirror_counts, namespace
+from pymc_moments.generative.arrays import Array, namespace
+from pymc_moments.generative.textures.formulas import mirror_counts
 
 N_ORIENTATIONS = 4
 MAX_LAG = 3

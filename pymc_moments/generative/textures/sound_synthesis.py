@@ -8,19 +8,30 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from pymc_moments.common import RandomSeed
-from pymc_moments.generative.cochlea import MODULATION_CENTERS, SILENCE, Cochlea, band_positions
-from pymc_moments.generative.matching import (
+from pymc_moments.common import RandomSeed, check_fits
+from pymc_moments.generative.arrays import Array, namespace
+from pymc_moments.generative.textures.cochlea import (
+    MODULATION_CENTERS,
+    SILENCE,
+    Cochlea,
+    band_positions,
+)
+from pymc_moments.generative.textures.formulas import Families, power
+from pymc_moments.generative.textures.search import (
     Goal,
     Synthesis,
-    check_output_size,
     compile_loss,
     match,
     noise_stream,
     resolve_weights,
 )
-from pymc_moments.generative.signals import Array, Families, namespace, power
-from pymc_moments.generative.sound_model import as_mono, cochlea_for, measure_sound, mend_seam
+from pymc_moments.generative.textures.sound_statistics import (
+    as_mono,
+    cochlea_for,
+    measure_sound,
+    mend_seam,
+    numbers_held,
+)
 
 # The levels and the slow modulations are the last to settle under equal weights.
 DEFAULT_WEIGHTS = {"envelope_mean": 10, "modulation_power": 3}
@@ -28,6 +39,8 @@ DEFAULT_WEIGHTS = {"envelope_mean": 10, "modulation_power": 3}
 LEAST_SCALE = 0.01
 # The starting noise follows the target's spectrum at this many points in each band.
 POINTS_PER_BAND = 4
+# A search takes this many times the memory of measuring its output.
+SEARCH_MEMORY = 2.5
 
 
 class _Voice(NamedTuple):
@@ -40,11 +53,11 @@ class _Voice(NamedTuple):
 def synthesize_sound(
     signal: ArrayLike,
     rate: float,
-    duration: float | None = None,
     *,
+    duration: float | None = None,
     weights: Mapping[str, float] | None = None,
     tolerance: float = 0.02,
-    max_steps: int = 2000,
+    max_iter: int = 2000,
     random_seed: RandomSeed = None,
     progressbar: bool = True,
 ) -> Synthesis:
@@ -67,9 +80,9 @@ def synthesize_sound(
     tolerance : float
         Stop when every family's error, relative to the family's size, is this small. The default
         is a signal-to-error ratio of 34 dB.
-    max_steps : int
-        Stop with a warning after this many steps.
-    random_seed : int or Generator, optional
+    max_iter : int
+        Stop with a warning after this many iterations.
+    random_seed : int, Generator or SeedSequence, optional
         Seed of the starting noise.
     progressbar : bool
         Whether to show progress.
@@ -91,7 +104,11 @@ def synthesize_sound(
     """
     mono = as_mono(signal, rate)
     length = len(mono) if duration is None else _count_samples(duration, rate)
-    check_output_size(length, "Pass a shorter duration, and loop the result.")
+    check_fits(
+        SEARCH_MEMORY * numbers_held(length, float(rate)),
+        f"A search for {length / rate:.0f} s of sound at {rate:g} Hz",
+        "Pass a shorter duration, and loop the result.",
+    )
     size = max(length, min(len(mono), round(float(rate) / MODULATION_CENTERS[0])))
 
     target = mend_seam((mono - mono.mean()) / mono.std(), rate)
@@ -103,7 +120,7 @@ def synthesize_sound(
         noise,
         goal.weights,
         tolerance=tolerance,
-        max_steps=max_steps,
+        max_iter=max_iter,
         progressbar=progressbar,
     )
     return replace(result, signal=mono.mean() + mono.std() * _play(result.signal, voice)[:length])

@@ -1,14 +1,17 @@
 """Check the data that a generator learns from, and give its samples the same form."""
 
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from pymc_moments.generative.signals import as_signal
+from pymc_moments.common import check_fits
+from pymc_moments.generative.arrays import as_finite
 
 MIN_ROWS = 10
 MAX_VALUES_IN_A_ROW = 4096
+COPIES = 3  # of the data while they are coded, and of a sample while it is restored
 
 
 class Form(NamedTuple):
@@ -44,10 +47,15 @@ class Form(NamedTuple):
 
 def read_rows(data: Any) -> tuple[np.ndarray, Form]:
     """Return the data as finite floats with the observations along axis 0, or refuse them."""
+    check_fits(
+        COPIES * prod(np.shape(data)),
+        f"Coding data of shape {np.shape(data)}",
+        "Fit to a random subset of the rows.",
+    )
     if isinstance(data, pd.Series | pd.DataFrame):
         rows, form = _read_pandas(data)
     else:
-        rows = as_signal("data", data)
+        rows = as_finite("data", data)
         form = Form("array", rows.shape[1:], [], [np.asarray(data).dtype.name])
     if rows.ndim == 0 or len(rows) < MIN_ROWS or not 0 < rows[0].size <= MAX_VALUES_IN_A_ROW:
         raise ValueError(

@@ -1,0 +1,1 @@
+"""Texture statistics, in NumPy or JAX, and the synthesis of signals that have them."""
