@@ -7,11 +7,11 @@ from .diagnostics.diagnosis import diagnose as diagnose
 from .emulation.emulator import Emulator as Emulator
 from .emulation.emulator import emulate as emulate
 from .emulation.emulator import sample_emulated as sample_emulated
-from .estimation.classical import mom as mom
+from .estimation.mom.fit import mom as mom
 from .estimation.estimate import Estimate as Estimate
-from .estimation.generalised import gmm as gmm
-from .estimation.generalised import linear_gmm as linear_gmm
-from .estimation.simulated import smm as smm
+from .estimation.gmm.fit import gmm as gmm
+from .estimation.gmm.fit import linear_gmm as linear_gmm
+from .estimation.smm.fit import smm as smm
 from .generative.learned.fitted import FittedGenerator as FittedGenerator
 from .generative.learned.fitting import fit_generator as fit_generator
 from .generative.textures.custom_synthesis import synthesize as synthesize

@@ -7,7 +7,7 @@ from scipy import special
 from pymc_moments.diagnostics import plots
 from pymc_moments.diagnostics.check import FALSE_ALARM, Check, worst_names
 from pymc_moments.estimation.estimate import Estimate
-from pymc_moments.estimation.simulated_inference import SimulatedTest
+from pymc_moments.estimation.smm.inference import SimulatedTest
 
 
 def moments(fit: Estimate) -> Check:

@@ -13,8 +13,8 @@ from pymc_moments.diagnostics.check import FALSE_ALARM, Check, NotPossible, wors
 from pymc_moments.diagnostics.fit import Fit
 from pymc_moments.diagnostics.oddness import oddness
 from pymc_moments.drawing import largest
+from pymc_moments.numerics.columns import list_names
 from pymc_moments.numerics.distances import decorrelation
-from pymc_moments.numerics.moment_steps import list_names
 from pymc_moments.numerics.regression import fit_linear
 from pymc_moments.population.results import labelled
 from pymc_moments.selection.information import smooth_functions

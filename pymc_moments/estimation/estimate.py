@@ -13,8 +13,7 @@ from scipy import special
 from pymc_moments.common import warn
 from pymc_moments.estimation.inference import ChiSquaredTest, LocalFit, wald_test
 from pymc_moments.estimation.report import Summary
-from pymc_moments.numerics.moment_covariance import reciprocal
-from pymc_moments.numerics.moment_steps import list_names
+from pymc_moments.numerics.columns import list_names, reciprocal
 
 
 @dataclass(frozen=True)
@@ -206,17 +205,17 @@ class Estimate:
             self.moment_names,
         )
 
-    def sensitivity(self, standardised: bool = True) -> pd.DataFrame:
+    def sensitivity(self, *, standardize: bool = True) -> pd.DataFrame:
         """Show how far each estimate (rows) moves when an observed moment rises, W held fixed.
 
         Parameters
         ----------
-        standardised : bool
+        standardize : bool
             Give standard errors of the estimate for one standard error of the moment. Otherwise
             give (GᵀWG)⁻¹GᵀW, in the units of the problem.
         """
         matrix = self.local.sensitivity
-        if standardised:
+        if standardize:
             matrix = matrix * self.local.observed_sd * reciprocal(self.local.std_errors)[:, None]
             matrix[np.isnan(self.local.std_errors)] = np.nan
         return pd.DataFrame(matrix, self.params.index, self.moment_names, copy=True)

@@ -7,7 +7,7 @@ from typing import Protocol, Self
 import numpy as np
 from scipy import special
 
-from pymc_moments.numerics.moment_weights import (
+from pymc_moments.numerics.gmm.weights import (
     RANK_TOLERANCE,
     Weights,
     best_scaling,

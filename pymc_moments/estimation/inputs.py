@@ -8,8 +8,9 @@ import pandas as pd
 from scipy.optimize import Bounds
 
 from pymc_moments.common import check_choice
-from pymc_moments.numerics.moment_steps import list_names
-from pymc_moments.numerics.moment_weights import DenseWeights, LowRankWeights, Weights
+from pymc_moments.numerics.columns import list_names
+from pymc_moments.numerics.gmm.weights import DenseWeights, LowRankWeights, Weights
+from pymc_moments.simulation.layout import element_names
 
 
 def as_numbers(name: str, value: Any) -> np.ndarray:
@@ -72,14 +73,7 @@ def check_aligned(**tables: Any) -> None:
             )
 
 
-def element_labels(name: Hashable, shape: tuple[int, ...]) -> list[Hashable]:
-    """Label each scalar of a variable, as ArviZ does: ``b``, or ``b[0]``, ``b[1]``, ..."""
-    if not shape:
-        return [name]
-    return [f"{name}[{', '.join(map(str, index))}]" for index in np.ndindex(shape)]
-
-
-class Layout:
+class ParameterLayout:
     """How a flat vector maps to the form in which the user holds the parameters."""
 
     def __init__(self, start: Any, stem: str = "theta") -> None:
@@ -97,7 +91,7 @@ class Layout:
             if isinstance(given[name], pd.Series):
                 self.labels += [f"{name}[{label}]" for label in given[name].index]
             else:
-                self.labels += element_labels(name, value.shape)
+                self.labels += element_names(name, value.shape)
         if not self.labels:
             raise ValueError("start is empty. Give a value for each parameter.")
         self.start = np.concatenate([value.ravel() for value in values.values()])

@@ -18,13 +18,8 @@ from pytensor.tensor.signal import convolve1d
 from scipy import linalg
 
 from pymc_moments.internals import run_in_python
-from pymc_moments.numerics.moment_covariance import (
-    CovarianceRule,
-    column_means,
-    column_rms,
-    lag_weights,
-    smooth,
-)
+from pymc_moments.numerics.columns import column_means, column_rms
+from pymc_moments.numerics.gmm.covariance import CovarianceRule, lag_weights, smooth
 
 
 class UpdatedDistance(Op):

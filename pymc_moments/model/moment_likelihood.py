@@ -15,10 +15,11 @@ from pytensor.tensor.random.type import RandomType
 
 from pymc_moments.common import check_choice, warn
 from pymc_moments.model.moment_distance import UpdatedDistance
-from pymc_moments.numerics.moment_conditions import Conditions
-from pymc_moments.numerics.moment_covariance import CovarianceRule
-from pymc_moments.numerics.moment_steps import Steps, list_names
-from pymc_moments.numerics.moment_weights import DenseWeights, independent_columns
+from pymc_moments.numerics.columns import list_names
+from pymc_moments.numerics.gmm.conditions import Conditions
+from pymc_moments.numerics.gmm.covariance import CovarianceRule
+from pymc_moments.numerics.gmm.steps import Steps
+from pymc_moments.numerics.gmm.weights import DenseWeights, independent_columns
 
 # These graphs run a few dozen times, too few to repay compiling them to machine code.
 QUICK_MODE = "FAST_COMPILE"

@@ -5,8 +5,8 @@ from typing import Self
 
 import numpy as np
 
+from pymc_moments.numerics.columns import unit_columns
 from pymc_moments.numerics.distances import robust_scale
-from pymc_moments.numerics.moment_weights import unit_columns
 
 # Vectors up to this length give every cross-product; longer ones are read as series.
 MOST_COLUMNS = 8

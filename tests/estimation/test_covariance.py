@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from scipy import signal
 
-from pymc_moments.numerics.moment_covariance import CovarianceRule, andrews_bandwidth
-from pymc_moments.numerics.moment_weights import LowRankWeights
+from pymc_moments.numerics.gmm.covariance import CovarianceRule, andrews_bandwidth
+from pymc_moments.numerics.gmm.weights import LowRankWeights
 
 
 def quadratic_spectral(x):

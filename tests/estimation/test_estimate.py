@@ -7,7 +7,7 @@ from scipy import stats
 
 import pymc_moments as pmm
 from pymc_moments.estimation.inference import LocalFit
-from pymc_moments.numerics.moment_weights import DenseWeights
+from pymc_moments.numerics.gmm.weights import DenseWeights
 from tests.estimation.problems import linear_iv
 
 y, X, Z = linear_iv(0)
@@ -82,7 +82,7 @@ def test_sensitivity_predicts_the_effect_of_a_shifted_moment():
         return pmm.gmm(rows, [0, 0], method="one_step", weights=[1, 2, 3, 4, 5])
 
     base, shift = fit(0), np.array([0, 0.1, 0, -0.2, 0])
-    raw = base.sensitivity(standardised=False)
+    raw = base.sensitivity(standardize=False)
     np.testing.assert_allclose(fit(shift).params - base.params, raw @ shift, rtol=1e-4)
     expected = (raw * base.moments["std_error"]).div(base.std_errors, axis=0)
     pd.testing.assert_frame_equal(base.sensitivity(), expected)
@@ -129,4 +129,4 @@ def test_an_estimate_from_supplied_statistics():
     )
     assert fit.std_errors["mu"] == pytest.approx(np.sqrt(0.8))
     assert (fit.j_test.statistic, fit.j_test.df) == (pytest.approx(5), 1)
-    np.testing.assert_allclose(fit.sensitivity(standardised=False), [[0.8, 0.2]])
+    np.testing.assert_allclose(fit.sensitivity(standardize=False), [[0.8, 0.2]])

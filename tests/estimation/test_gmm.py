@@ -8,7 +8,7 @@ import pytest
 from scipy import optimize, stats
 
 import pymc_moments as pmm
-from pymc_moments.numerics.moment_covariance import CovarianceRule
+from pymc_moments.numerics.gmm.covariance import CovarianceRule
 from tests.estimation.problems import assert_same_fit, linear_iv, raw_gamma_moments
 
 y, X, Z = linear_iv(0)

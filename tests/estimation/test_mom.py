@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 import pymc_moments as pmm
-from pymc_moments.estimation.families import FAMILIES
+from pymc_moments.estimation.mom.families import FAMILIES
 from tests.estimation.problems import assert_same_fit
 
 TRUTHS = {

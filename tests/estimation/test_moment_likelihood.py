@@ -8,7 +8,7 @@ import pytest
 import pymc_moments as pmm
 from examples import euler, mroz
 from pymc_moments.model.moment_distance import UpdatedDistance
-from pymc_moments.numerics.moment_covariance import CovarianceRule
+from pymc_moments.numerics.gmm.covariance import CovarianceRule
 from tests.estimation.problems import linear_iv
 
 y, X, Z = linear_iv(0)

@@ -8,9 +8,9 @@ from scipy import optimize, stats
 import pymc_moments as pmm
 from benchmarks.models import RICKER
 from examples import influenza
-from pymc_moments.estimation.simulated_inference import upper_tail
-from pymc_moments.estimation.simulated_intervals import half_width, normal_score
-from pymc_moments.numerics.simulated_features import collapse_floors
+from pymc_moments.estimation.smm.inference import upper_tail
+from pymc_moments.numerics.smm.features import collapse_floors
+from pymc_moments.numerics.smm.intervals import half_width, normal_score
 
 N = 100
 DATA = np.random.default_rng(0).normal(1, 2, N)

@@ -8,12 +8,12 @@ import pandas as pd
 from scipy import linalg
 
 from pymc_moments.estimation.estimate import Estimate
-from pymc_moments.estimation.fitting import TITLES, Plan, conclude, linearise
-from pymc_moments.estimation.inputs import Layout, check_aligned
-from pymc_moments.estimation.user_moments import check_jacobian, checked_columns, wrap_moments
-from pymc_moments.numerics.moment_conditions import Instrumented
-from pymc_moments.numerics.moment_covariance import CovarianceRule
-from pymc_moments.numerics.moment_weights import DenseWeights
+from pymc_moments.estimation.gmm.plan import TITLES, Plan, conclude, linearise
+from pymc_moments.estimation.gmm.user_moments import check_jacobian, checked_columns, wrap_moments
+from pymc_moments.estimation.inputs import ParameterLayout, check_aligned
+from pymc_moments.numerics.gmm.conditions import Instrumented
+from pymc_moments.numerics.gmm.covariance import CovarianceRule
+from pymc_moments.numerics.gmm.weights import DenseWeights
 
 WEAK_INSTRUMENTS = 10  # the usual rule of thumb for the first-stage F
 
@@ -98,7 +98,7 @@ def gmm(
     ({'shape': 3.0, 'scale': 2.0}, 1)
     """
     rule = CovarianceRule.from_options(covariance, center, clusters, kernel, bandwidth, prewhite)
-    plan, layout = Plan(method, rule, weights, rank, max_iter), Layout(start)
+    plan, layout = Plan(method, rule, weights, rank, max_iter), ParameterLayout(start)
     # A search may step where the moments overflow or are undefined. It then steps back.
     with np.errstate(all="ignore"):
         conditions, names = wrap_moments(moments, jacobian, layout, bounds, instruments, clusters)
@@ -178,9 +178,9 @@ def linear_gmm(
             "use gmm with instruments."
         )
     zeros = np.zeros(len(labels))
-    layout = Layout(zeros, "beta")
+    layout = ParameterLayout(zeros, "beta")
     if layout.labels != labels:
-        layout = Layout(pd.Series(zeros, pd.Index(labels, tupleize_cols=False)))
+        layout = ParameterLayout(pd.Series(zeros, pd.Index(labels, tupleize_cols=False)))
 
     n_rows, (lower, upper) = len(response), layout.limits(bounds)
     slopes = instruments.T @ regressors / n_rows

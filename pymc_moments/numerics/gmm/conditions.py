@@ -6,13 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pymc_moments.numerics.moment_covariance import (
-    CovarianceRule,
-    FactoredCovariance,
-    column_means,
-    column_rms,
-    reciprocal,
-)
+from pymc_moments.numerics.columns import column_means, column_rms, reciprocal
+from pymc_moments.numerics.gmm.covariance import CovarianceRule, FactoredCovariance
 
 type ArrayFunction = Callable[[np.ndarray], np.ndarray]
 

@@ -10,13 +10,13 @@ import pymc as pm
 
 from pymc_moments.common import RandomSeed, check_choice, check_count, is_auto, progress_bar
 from pymc_moments.estimation.estimate import Estimate
-from pymc_moments.estimation.simulated_inference import j_test, linearise
-from pymc_moments.estimation.simulated_intervals import error_factors
-from pymc_moments.estimation.simulated_sources import BareSimulator, SimulatedModel, Source
+from pymc_moments.estimation.smm.inference import j_test, linearise
+from pymc_moments.estimation.smm.sources import BareSimulator, SimulatedModel, Source
+from pymc_moments.numerics.columns import list_names
 from pymc_moments.numerics.distances import euclidean
-from pymc_moments.numerics.moment_steps import list_names
-from pymc_moments.numerics.simulated_region import choose_starts
-from pymc_moments.numerics.simulated_search import Effort, Search, Solution
+from pymc_moments.numerics.smm.intervals import error_factors
+from pymc_moments.numerics.smm.region import choose_starts
+from pymc_moments.numerics.smm.search import Effort, Search, Solution
 from pymc_moments.simulation.functions import Catch
 from pymc_moments.simulation.streams import new_key
 from pymc_moments.simulation.workers import sharing_workers

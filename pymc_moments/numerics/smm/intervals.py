@@ -10,9 +10,9 @@ from collections.abc import Callable
 import numpy as np
 from scipy import optimize, special
 
+from pymc_moments.numerics.columns import reciprocal
 from pymc_moments.numerics.distances import euclidean
-from pymc_moments.numerics.moment_covariance import reciprocal
-from pymc_moments.numerics.simulated_search import Search, Solution
+from pymc_moments.numerics.smm.search import Search, Solution
 
 OUTSIDE = 0.05
 QUANTILE = float(special.ndtri(1 - OUTSIDE / 2))

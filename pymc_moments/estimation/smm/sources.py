@@ -1,6 +1,6 @@
 """What `smm` fits: a PyMC model, or a bare simulator with a start and bounds."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,16 +9,17 @@ import pandas as pd
 import pymc as pm
 from pytensor.graph import Variable, ancestors
 
-from pymc_moments.estimation.inputs import Layout, element_labels
+from pymc_moments.estimation.inputs import ParameterLayout
 from pymc_moments.model import graph
 from pymc_moments.model.chart import Chart
 from pymc_moments.model.definition import Definition, as_array
 from pymc_moments.model.ordinary import OrdinarySimulator, inputs_of
 from pymc_moments.model.problem import Problem
-from pymc_moments.numerics.moment_steps import list_names
-from pymc_moments.numerics.simulated_region import Region
+from pymc_moments.numerics.columns import list_names
+from pymc_moments.numerics.smm.region import Region
 from pymc_moments.population.groups import PriorCover, whole_group
 from pymc_moments.simulation.functions import Catch, UserFunctions
+from pymc_moments.simulation.layout import element_names
 from pymc_moments.simulation.marks import is_batched
 from pymc_moments.simulation.simulation import Simulation
 from pymc_moments.simulation.streams import Streams
@@ -83,7 +84,7 @@ class BareSimulator:
                 "With simulator=, smm also needs observed=data and start={name: value, ...}, with "
                 "one entry for each of the simulator's parameters."
             )
-        self._layout = layout = Layout(start)
+        self._layout = layout = ParameterLayout(start)
         self.labels, self.start = layout.labels, layout.start[None]
         lower, upper = layout.limits(bounds)
         if (outside := (layout.start <= lower) | (layout.start >= upper)).any():
@@ -165,7 +166,7 @@ class SimulatedModel:
         self.region = self._find_region(count_candidates(len(chart.coordinates)), rng)
         self.start = self._starting_point(start, rng)
         example = chart.values(self._backgrounds[:1])
-        self.labels = [
+        self.labels: list[Any] = [
             label
             for rv in self._estimated
             for label in _labels(model, rv, example[rv.name].shape[1:])
@@ -328,11 +329,11 @@ def _by_name(summary: Any, names: list[str]) -> dict[str, Any]:
     return {name: given.get(name) for name in names}
 
 
-def _labels(model: pm.Model, rv: Variable, shape: tuple[int, ...]) -> list[Hashable]:
+def _labels(model: pm.Model, rv: Variable, shape: tuple[int, ...]) -> list[str]:
     """Label each scalar of a variable as ArviZ does, by its coordinates where it has any."""
     dims = model.named_vars_to_dims.get(rv.name) or ()
     if not dims:
-        return element_labels(rv.name, shape)
+        return element_names(rv.name, shape)
     axes = [model.coords.get(dim) or range(n) for dim, n in zip(dims, shape, strict=True)]
     return [
         f"{rv.name}[{', '.join(str(axis[i]) for axis, i in zip(axes, index, strict=True))}]"

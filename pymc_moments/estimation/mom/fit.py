@@ -10,15 +10,15 @@ import pymc as pm
 
 from pymc_moments.common import check_choice, check_count
 from pymc_moments.estimation.estimate import Estimate
-from pymc_moments.estimation.families import FAMILIES, Family, Sample
-from pymc_moments.estimation.fitting import Plan, check_minimum, conclude, linearise
+from pymc_moments.estimation.gmm.plan import Plan, check_minimum, conclude, linearise
+from pymc_moments.estimation.gmm.user_moments import checked_columns
 from pymc_moments.estimation.inference import LocalFit
-from pymc_moments.estimation.inputs import Layout, check_finite
-from pymc_moments.estimation.laws import Law, Statistic, evaluate
-from pymc_moments.estimation.user_moments import checked_columns
-from pymc_moments.numerics.moment_conditions import Separable
-from pymc_moments.numerics.moment_covariance import CovarianceRule
-from pymc_moments.numerics.moment_steps import list_names
+from pymc_moments.estimation.inputs import ParameterLayout, check_finite
+from pymc_moments.estimation.mom.families import FAMILIES, Family, Sample
+from pymc_moments.estimation.mom.laws import Law, Statistic, evaluate
+from pymc_moments.numerics.columns import list_names
+from pymc_moments.numerics.gmm.conditions import Separable
+from pymc_moments.numerics.gmm.covariance import CovarianceRule
 
 CENTRAL_LABELS = {2: "variance", 3: "third central moment", 4: "fourth central moment"}
 
@@ -149,7 +149,7 @@ def mom(
         plan,
         steps,
         local,
-        Layout(dict.fromkeys(free, 0.0)),
+        ParameterLayout(dict.fromkeys(free, 0.0)),
         title=f"Method of moments for {name}",
         details=details,
         notes=notes,

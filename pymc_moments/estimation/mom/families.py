@@ -8,7 +8,7 @@ import numpy as np
 from numpy import euler_gamma, inf, pi, sqrt
 from scipy import special, stats
 
-from pymc_moments.estimation.laws import Law
+from pymc_moments.estimation.mom.laws import Law
 
 REAL, POSITIVE, UNIT = (-inf, inf), (0.0, inf), (0.0, 1.0)
 

@@ -10,16 +10,16 @@ import pytensor.tensor as pt
 from pytensor.gradient import NullTypeGradError, pushforward
 
 from pymc_moments.estimation.inputs import (
-    Layout,
+    ParameterLayout,
     as_columns,
     as_numbers,
     check_aligned,
     check_finite,
     column_names,
 )
-from pymc_moments.numerics.moment_conditions import ArrayFunction, Conditions, Instrumented
-from pymc_moments.numerics.moment_covariance import reciprocal
-from pymc_moments.numerics.moment_steps import Steps, list_names
+from pymc_moments.numerics.columns import list_names, reciprocal
+from pymc_moments.numerics.gmm.conditions import ArrayFunction, Conditions, Instrumented
+from pymc_moments.numerics.gmm.steps import Steps
 
 type UserFunction = Callable[[Any], Any]
 DROP_ROWS = "Drop those rows, or fill them in."
@@ -28,7 +28,7 @@ DROP_ROWS = "Drop those rows, or fill them in."
 def wrap_moments(
     moments: UserFunction,
     jacobian: UserFunction | str | None,
-    layout: Layout,
+    layout: ParameterLayout,
     bounds: Any,
     instruments: Any,
     clusters: Any,
@@ -143,7 +143,9 @@ def _is_symbolic(result: Any) -> bool:
     return any(isinstance(column, pytensor.graph.Variable) for column in columns)
 
 
-def _compile(moments: UserFunction, layout: Layout) -> tuple[Callable, Callable | None, Any]:
+def _compile(
+    moments: UserFunction, layout: ParameterLayout
+) -> tuple[Callable, Callable | None, Any]:
     """Compile PyTensor moments and their directional derivative, where there is one."""
     theta, direction = (pt.tensor(shape=layout.start.shape, dtype="float64") for _ in range(2))
     result = moments(layout.unpack(theta))
@@ -157,7 +159,7 @@ def _compile(moments: UserFunction, layout: Layout) -> tuple[Callable, Callable 
 
 
 def _wrap_jacobian(
-    jacobian: UserFunction, layout: Layout, conditions: Conditions, shape: tuple[int, ...]
+    jacobian: UserFunction, layout: ParameterLayout, conditions: Conditions, shape: tuple[int, ...]
 ) -> ArrayFunction:
     n_params = len(layout.start)
     of_means = (len(conditions.at(layout.start)[1]), n_params)

@@ -10,6 +10,7 @@ import pandas as pd
 from scipy import signal, sparse, special
 
 from pymc_moments.common import check_choice
+from pymc_moments.numerics.columns import column_means, column_rms, reciprocal
 
 COVARIANCES = ("robust", "homoskedastic", "hac", "cluster")
 
@@ -39,21 +40,6 @@ class FactoredCovariance:
         """Form the whole matrix."""
         product = self.left.T @ self.right
         return (product + product.T) / (2 * self.divisor)
-
-
-def column_means(rows: np.ndarray) -> np.ndarray:
-    """Average the rows through BLAS, which is several times faster than ``mean(axis=0)``."""
-    return np.ones(len(rows)) @ rows / len(rows)
-
-
-def column_rms(rows: np.ndarray) -> np.ndarray:
-    """Return each column's root mean square."""
-    return np.sqrt(np.einsum("ij,ij->j", rows, rows) / len(rows))
-
-
-def reciprocal(scale: np.ndarray) -> np.ndarray:
-    """Return 1 / scale, with 0 where the scale is 0."""
-    return 1 / np.where(scale > 0, scale, np.inf)
 
 
 def lag_weights(kernel: str, bandwidth: float, n_rows: int) -> np.ndarray:

@@ -7,8 +7,8 @@ import numpy as np
 
 from pymc_moments.estimation.inference import ChiSquaredTest, LocalFit
 from pymc_moments.numerics.distances import euclidean
-from pymc_moments.numerics.moment_weights import DenseWeights
-from pymc_moments.numerics.simulated_search import Solution
+from pymc_moments.numerics.gmm.weights import DenseWeights
+from pymc_moments.numerics.smm.search import Solution
 
 # A p-value is extrapolated once fewer than this many simulated statistics exceed the observed.
 TAIL_COUNT = 20

@@ -5,15 +5,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from pymc_moments.numerics.moment_conditions import Conditions, Instrumented
-from pymc_moments.numerics.moment_covariance import (
-    CovarianceRule,
-    FactoredCovariance,
-    column_rms,
-    reciprocal,
-)
-from pymc_moments.numerics.moment_search import UpdatedObjective, minimise
-from pymc_moments.numerics.moment_weights import (
+from pymc_moments.numerics.columns import column_rms, list_names, reciprocal
+from pymc_moments.numerics.gmm.conditions import Conditions, Instrumented
+from pymc_moments.numerics.gmm.covariance import CovarianceRule, FactoredCovariance
+from pymc_moments.numerics.gmm.search import UpdatedObjective, minimise
+from pymc_moments.numerics.gmm.weights import (
     DenseWeights,
     LowRankWeights,
     Weights,
@@ -26,13 +22,6 @@ TOLERANCE = 1e-6  # in standard errors
 JUMPY_TOLERANCE = 0.05
 # A moment whose standard deviation is below this share of its size does not vary.
 CONSTANT_SHARE = 1e-12
-
-
-def list_names(names: Sequence[object], chosen: np.ndarray, limit: int = 8) -> str:
-    """Join the names under a mask for a message."""
-    indices = np.flatnonzero(chosen)
-    listed = ", ".join(str(names[index]) for index in indices[:limit])
-    return listed + (f" and {len(indices) - limit} more" if len(indices) > limit else "")
 
 
 @dataclass

@@ -8,16 +8,15 @@ from typing import NamedTuple, Self
 import numpy as np
 from scipy.optimize import least_squares, leastsq
 
-from pymc_moments.numerics.moment_conditions import SMALLEST_STEP, ArrayFunction, Conditions
-from pymc_moments.numerics.moment_covariance import CovarianceRule
-from pymc_moments.numerics.moment_weights import (
+from pymc_moments.numerics.columns import column_lengths, unit_columns
+from pymc_moments.numerics.gmm.conditions import SMALLEST_STEP, ArrayFunction, Conditions
+from pymc_moments.numerics.gmm.covariance import CovarianceRule
+from pymc_moments.numerics.gmm.weights import (
     DenseWeights,
     Weights,
     best_scaling,
-    column_lengths,
     column_rank,
     left_inverse,
-    unit_columns,
 )
 
 # Forward differences are too coarse for a Jacobian whose condition number exceeds this.

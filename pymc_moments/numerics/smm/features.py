@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 
 from pymc_moments.numerics.distances import MAD_TO_SD
-from pymc_moments.numerics.moment_weights import DenseWeights
+from pymc_moments.numerics.gmm.weights import DenseWeights
 from pymc_moments.numerics.synthetic import mean_and_covariance
 
 # A pile of collapsed runs lies at least this many standard deviations from the other runs,

@@ -12,8 +12,8 @@ from functools import cached_property
 import numpy as np
 
 from pymc_moments.numerics.distances import euclidean
-from pymc_moments.numerics.simulated_features import Features
-from pymc_moments.numerics.simulated_region import Region, Simulate
+from pymc_moments.numerics.smm.features import Features
+from pymc_moments.numerics.smm.region import Region, Simulate
 
 # Steps that reuse one set of slopes. Each costs one mean, where new slopes cost two a parameter.
 STEPS_PER_SLOPE = 6

@@ -10,12 +10,12 @@ import pandas as pd
 from pymc_moments.common import check_choice, check_count
 from pymc_moments.estimation.estimate import Estimate
 from pymc_moments.estimation.inference import LocalFit
-from pymc_moments.estimation.inputs import Layout, first_weights
-from pymc_moments.numerics.moment_conditions import Conditions, Instrumented
-from pymc_moments.numerics.moment_covariance import CovarianceRule
-from pymc_moments.numerics.moment_search import GaussNewton
-from pymc_moments.numerics.moment_steps import METHODS, Steps
-from pymc_moments.numerics.moment_weights import column_rank, left_inverse
+from pymc_moments.estimation.inputs import ParameterLayout, first_weights
+from pymc_moments.numerics.gmm.conditions import Conditions, Instrumented
+from pymc_moments.numerics.gmm.covariance import CovarianceRule
+from pymc_moments.numerics.gmm.search import GaussNewton
+from pymc_moments.numerics.gmm.steps import METHODS, Steps
+from pymc_moments.numerics.gmm.weights import column_rank, left_inverse
 
 TITLES = dict(
     zip(METHODS, ["One-step", "Two-step", "Iterated", "Continuously updated"], strict=True)
@@ -150,7 +150,7 @@ def conclude(
     plan: Plan,
     steps: Steps,
     local: LocalFit,
-    layout: Layout,
+    layout: ParameterLayout,
     *,
     title: str,
     details: dict[str, Any] | None = None,

@@ -7,7 +7,8 @@ import numpy as np
 from scipy import linalg
 from scipy.sparse.linalg import LinearOperator, eigsh
 
-from pymc_moments.numerics.moment_covariance import FactoredCovariance, reciprocal
+from pymc_moments.numerics.columns import column_lengths, reciprocal, unit_columns
+from pymc_moments.numerics.gmm.covariance import FactoredCovariance
 
 # A moment is redundant when those before it leave less than this share of its variance.
 REDUNDANT_SHARE = 1e-12
@@ -27,7 +28,7 @@ class DenseWeights:
     def from_matrix(cls, matrix: np.ndarray) -> Self:
         """Factorise a symmetric positive semi-definite W."""
         scale = np.sqrt(np.abs(matrix.diagonal()))
-        standardised = standardise(matrix)
+        standardised = unit_diagonal(matrix)
         values, vectors = np.linalg.eigh((standardised + standardised.T) / 2)
         if np.abs(standardised - standardised.T).max() > 1e-5 or values[0] < -1e-10 * values[-1]:
             raise ValueError("weights must be a symmetric, positive semi-definite matrix.")
@@ -118,7 +119,7 @@ class LowRankWeights:
 type Weights = DenseWeights | LowRankWeights
 
 
-def standardise(covariance: np.ndarray) -> np.ndarray:
+def unit_diagonal(covariance: np.ndarray) -> np.ndarray:
     """Scale a symmetric matrix to a unit diagonal; zero rows stay zero."""
     scale = reciprocal(np.sqrt(np.abs(covariance.diagonal())))
     return covariance * scale * scale[:, None]
@@ -131,7 +132,7 @@ def independent_columns(
 
     Returns a mask of the others, and the Cholesky factor of their correlation matrix.
     """
-    correlation = standardise(covariance)
+    correlation = unit_diagonal(covariance)
     kept = covariance.diagonal() > 0
     if keep is not None:
         kept &= keep
@@ -144,16 +145,6 @@ def independent_columns(
             return kept, factor
         kept[np.flatnonzero(kept)[redundant.argmax()]] = False
     return kept, np.zeros((0, 0))
-
-
-def column_lengths(matrix: np.ndarray) -> np.ndarray:
-    """Return the Euclidean length of each column."""
-    return np.hypot.reduce(matrix, axis=0, initial=0)
-
-
-def unit_columns(matrix: np.ndarray) -> np.ndarray:
-    """Scale each column to length one; zero columns stay zero."""
-    return matrix * reciprocal(column_lengths(matrix))
 
 
 def column_rank(matrix: np.ndarray, tolerance: float = RANK_TOLERANCE) -> int:

@@ -1,0 +1,1 @@
+"""Moment conditions on arrays: covariances, weights and the search."""
