@@ -1,7 +1,7 @@
-"""How JAX traces the user's functions."""
+"""How JAX traces the user's functions, and when it reuses their compiled code."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 
 import jax
@@ -13,6 +13,15 @@ def fresh(function: Callable) -> Callable:
     Whoever has applied `jax.jit` has accepted frozen globals, and gets the compiled code reused.
     """
     return function if isinstance(function, jax.stages.Wrapped) else functools.partial(function)
+
+
+@functools.lru_cache(maxsize=16)
+def compiled(function: Callable, *fixed: Hashable) -> Callable:
+    """Compile a function whose leading arguments are fixed.
+
+    With `static_argnums`, JAX would keep the code of every `fresh` function, megabytes for each.
+    """
+    return jax.jit(functools.partial(function, *fixed))
 
 
 @contextmanager

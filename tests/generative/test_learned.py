@@ -80,6 +80,14 @@ def test_the_seed_decides_everything_and_units_nothing(table):
     )
 
 
+def test_a_second_fit_compiles_nothing_whatever_the_number_of_rows(table, caplog):
+    fit(table, n_steps=20)
+    with jax.log_compiles():
+        fit(table[:700], n_steps=20)
+        jax.jit(lambda x: x + 1)(0)  # shows that compiling is seen
+    assert caplog.text.count("Compiling") == 1
+
+
 def test_double_precision_works(table):
     with jax.enable_x64(True):
         assert np.isfinite(fit(table, n_steps=20).sample(9, random_seed=0)["mass"]).all()
@@ -127,6 +135,14 @@ def test_a_simulator_agrees_with_maximum_likelihood(unit, mu, sigma):
     # The gap to an efficient estimate has the other's excess variance, here at most one more.
     assert abs(params["mu"] / unit - NORMAL_DATA.mean()) < 3 * 2 / np.sqrt(2000)
     assert abs(params["log_sigma"] - np.log(NORMAL_DATA.std() * unit)) < 3 / np.sqrt(4000)
+
+
+def test_a_simulator_is_as_precise_as_many_rows_allow():
+    data = np.random.default_rng(6).normal(5, 2, size=200_000)
+    params = fit_normal(data).params
+    # The data and the noise each add up to about one variance to the gap, and the weights another.
+    assert abs(params["mu"] - data.mean()) < 4 * np.sqrt(3) * 2 / np.sqrt(len(data))
+    assert abs(params["log_sigma"] - np.log(data.std())) < 4 * np.sqrt(3 / (2 * len(data)))
 
 
 def test_a_wrong_simulator_is_reported_and_its_parameters_can_be_saved(tmp_path):

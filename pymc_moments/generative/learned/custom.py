@@ -13,7 +13,7 @@ from pymc_moments.generative.learned.fitted import Generator
 from pymc_moments.generative.learned.moments import Network, mean_moments
 from pymc_moments.generative.learned.params import Params, are_few, as_floats
 from pymc_moments.generative.learned.training import strides
-from pymc_moments.generative.tracing import explain_untraceable
+from pymc_moments.generative.tracing import compiled, explain_untraceable
 
 
 @dataclass(frozen=True)
@@ -60,11 +60,11 @@ def check_generator(draw: CustomDraw, params: Params, noise: Any, squash: Squash
             "typical value from them, or call jax.config.update('jax_enable_x64', True)."
         )
     with explain_untraceable("generator"):
-        rows = np.asarray(jax.jit(draw)(params, noise, squash))
+        rows = np.asarray(compiled(draw)(params, noise, squash))
     if not np.isfinite(rows).all():
         raise ValueError("The generator gives NaN or infinite values at start. Start elsewhere.")
     if are_few(params):
-        lengths = np.asarray(strides(draw, params, noise, squash))
+        lengths = np.asarray(compiled(strides, draw)(params, noise, squash))
         names = [
             jax.tree_util.keystr(path) + (str(list(index)) if index else "")
             for path, leaf in jax.tree.leaves_with_path(params)

@@ -13,7 +13,13 @@ from pymc_moments.generative.learned.fitted import FittedGenerator, Generator
 from pymc_moments.generative.learned.moments import Network
 from pymc_moments.generative.learned.params import Params, are_few, as_floats, count_parameters
 from pymc_moments.generative.learned.rows import read_rows
-from pymc_moments.generative.learned.training import GENERATOR_BATCH, Draw, Settings, train
+from pymc_moments.generative.learned.training import (
+    GENERATOR_BATCH,
+    Draw,
+    Settings,
+    steps_to_average_over,
+    train,
+)
 from pymc_moments.generative.tracing import fresh
 
 # The default steps and learning rate.
@@ -64,8 +70,8 @@ def fit_generator(
     network_start : nest of arrays
         The starting parameters of `network`.
     n_steps : int, optional
-        Generator steps, rounded up to a multiple of 20. The default is 5,000, or 1,000 for a
-        generator of at most 30 parameters.
+        Generator steps, rounded up to a multiple of 20. The default is 5,000. With at most 30
+        parameters it is 1,000, or about one for every 25 observations if that is more.
     learning_rate : float, optional
         The generator's peak rate in Adam. The default is 0.004. With at most 30 parameters it is
         0.03, and measured by how far a step moves the standardised output.
@@ -138,6 +144,8 @@ def _settings(
     """Fill in the defaults that suit the generator, and check the rest."""
     has_few = start is not None and are_few(start)
     usual_steps, usual_rate = FOR_FEW_PARAMETERS if has_few else FOR_MANY_PARAMETERS
+    if has_few:  # or the estimate would stop improving as the data grow
+        usual_steps = max(usual_steps, steps_to_average_over(len(rows)))
     usual_noise = networks.default_noise_dim(rows[0].size) if start is None else rows[0].size
     rate = usual_rate if learning_rate is None else learning_rate
     if not (isinstance(rate, numbers.Real) and 0 < rate < np.inf):

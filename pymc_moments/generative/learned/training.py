@@ -21,6 +21,7 @@ from pymc_moments.generative.learned.moments import (
     moment_loss,
 )
 from pymc_moments.generative.learned.params import Params, are_few, as_floats
+from pymc_moments.generative.tracing import compiled
 
 GENERATOR_STEPS = 20  # in a round
 GENERATOR_BATCH = 256
@@ -71,12 +72,16 @@ def learning_rates(peak: float, n_steps: int) -> np.ndarray:
     return np.asarray(jax.jit(schedule)(np.arange(n_steps)))
 
 
-@functools.partial(jax.jit, static_argnums=0)
 def strides(draw: Draw, params: Params, noise: jax.Array, context: Any) -> jax.Array:
     """Give the change in each parameter that moves a coded row by about 1."""
     flat, unravel = ravel_pytree(params)
     slopes = jax.jacfwd(lambda flat: draw(unravel(flat), noise, context))(flat)
     return jnp.sum(slopes**2 / len(noise), axis=tuple(range(slopes.ndim - 1))) ** -0.5
+
+
+def steps_to_average_over(n_rows: int) -> int:
+    """Count the steps after which the averaged half of the rounds has seen every row."""
+    return 2 * GENERATOR_STEPS * -(-n_rows // (N_GROUPS * GROUP_SIZE))
 
 
 def is_ready_to_learn(losses: list[float], n_rounds: int) -> bool:
@@ -104,10 +109,13 @@ def train(
     has_few = are_few(params)
     longest = None
     if has_few:  # without a cap, a parameter runs away wherever its effect saturates
-        longest = strides(draw, params, _normals(rng, GENERATOR_BATCH, settings.noise_dim), context)
-    state, size = _begin(network, params, network_params, coded[rng.choice(len(coded), 64)])
+        noise = _normals(rng, GENERATOR_BATCH, settings.noise_dim)
+        longest = compiled(strides, draw)(params, noise, context)
+    some_rows = coded[rng.choice(len(coded), 64)]
+    state, size = compiled(_begin, network)(params, network_params, some_rows)
     fixed = jax.device_put(_Fixed(context, size, longest))
     n_rounds = -(-settings.n_steps // GENERATOR_STEPS)
+    run_round = compiled(_round, draw, network, settings.is_learned)
     losses: list[float] = []
     accuracies, path = [], []
     with progress_bar(progressbar) as progress:
@@ -115,9 +123,7 @@ def train(
         for batches in _batches(coded, n_rounds, settings, rng):
             before = state.params
             is_ready = has_few or is_ready_to_learn(losses, n_rounds)
-            state, (loss, accuracy) = _round(
-                draw, network, settings.is_learned, is_ready, state, fixed, batches
-            )
+            state, (loss, accuracy) = run_round(is_ready, state, fixed, batches)
             losses.append(float(loss))
             accuracies.append(float(accuracy))
             if not np.isfinite(losses[-1]):
@@ -163,7 +169,6 @@ def _batches(
         )
 
 
-@functools.partial(jax.jit, static_argnums=0)
 def _begin(
     network: Network, params: Params, network_params: Params, x: jax.Array
 ) -> tuple[_State, jax.Array]:
@@ -172,7 +177,6 @@ def _begin(
     return state, gradient_size(network, network_params, x)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _round(
     draw: Draw,
     network: Network,

@@ -23,7 +23,7 @@ STEADY = 1e-3
 FADE_SECONDS = 0.01
 MIN_DURATION, MIN_RATE, MAX_CHANNELS = 0.5, 1000, 8
 # The memory that measuring takes for each sample, and for each frame of each band's envelope.
-NUMBERS_PER_SAMPLE, NUMBERS_PER_FRAME = 10, 45
+NUMBERS_PER_SAMPLE, NUMBERS_PER_FRAME = 12, 45
 
 
 def sound_statistics(signal: ArrayLike, rate: float) -> Families:
@@ -118,14 +118,20 @@ def as_mono(signal: Array, rate: float) -> Array:
             f"too short for the filters, which need {MIN_DURATION} s. Use a longer recording."
         )
     mono = samples if samples.ndim == 1 else samples.mean(1)
-    if not is_traced(mono) and np.ptp(mono) == 0:
-        if np.ptp(samples, axis=0).any():
-            raise ValueError("The channels of signal cancel into silence. Pass one of them.")
+    if not is_traced(mono):
+        _check_audible(mono, samples)
+    return mono
+
+
+def _check_audible(mono: np.ndarray, samples: np.ndarray) -> None:
+    loudest = np.ptp(samples, axis=0).max()
+    if loudest == 0:
         raise ValueError(
             f"signal is silent (its value is {mono[0]:g} throughout), so it has no texture to "
             "measure. Use a recording with sound in it."
         )
-    return mono
+    if np.ptp(mono) < 0.01 * loudest:  # Rounding keeps opposite channels from cancelling exactly.
+        raise ValueError("The channels of signal cancel into silence. Pass one of them.")
 
 
 def mend_seam(mono: Array, rate: float) -> Array:

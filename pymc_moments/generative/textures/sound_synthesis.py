@@ -40,7 +40,7 @@ LEAST_SCALE = 0.01
 # The starting noise follows the target's spectrum at this many points in each band.
 POINTS_PER_BAND = 4
 # A search takes this many times the memory of measuring its output.
-SEARCH_MEMORY = 2.5
+SEARCH_MEMORY = 3
 
 
 class _Voice(NamedTuple):
