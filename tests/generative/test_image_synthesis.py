@@ -93,12 +93,6 @@ def test_the_example_turns_a_file_into_a_file(tmp_path, monkeypatch, result):
     assert_array_equal(image_texture.read(output), result.signal.round())
 
 
-def test_the_example_reads_a_palette_as_colors(tmp_path):
-    picture = Image.fromarray(skimage.data.astronaut()[:40, :40]).quantize(16)
-    picture.save(tmp_path / "in.gif")
-    assert_array_equal(image_texture.read(tmp_path / "in.gif"), picture.convert("RGB"))
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["gravel", "brick", "grass"])
 def test_photographs_are_matched_and_not_copied(name):

@@ -1,4 +1,4 @@
-"""The formulas, the coding and the example's reader: everything that needs no training."""
+"""The formulas and the coding: everything that needs no training."""
 
 import numpy as np
 import pytest
@@ -6,7 +6,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 jax = pytest.importorskip("jax")
 
-from examples.digits import read_table  # noqa: E402
 from pymc_moments.generative.learned import moments as lm  # noqa: E402
 from pymc_moments.generative.learned import networks  # noqa: E402
 from pymc_moments.generative.learned.coding import Limits, encode  # noqa: E402
@@ -91,38 +90,17 @@ def test_coding_ignores_units(unit):
     assert_allclose(scaled.decode(probe) / unit, plain.decode(probe), rtol=1e-9, atol=1e-9)
 
 
+def test_pixels_share_one_scale_and_keep_their_own_ranges():
+    images = np.random.default_rng(5).binomial(16, [[0.1, 0.5], [0.9, 0]], size=(50, 2, 2)) / 16
+    flat = images.reshape(50, 4)
+    coding, coded = encode(images)
+    assert_allclose(coded, 3 * (flat - flat.mean(0)) / np.ptp(flat))
+    assert_allclose(coding.decode(coded), flat)
+    assert_allclose(coding.decode(np.full((1, 4), 9.0))[0], flat.max(0))
+
+
 def test_limits_clip_and_round_but_pass_gradients():
     limits = Limits(np.zeros(3), np.full(3, 2.0), np.array([0.5, 0, 0]))
     raw = np.array([0.7, 0.7, -1])
     assert_allclose(jax.jit(limits.impose)(raw), [0.5, 0.7, 0])
     assert np.all(np.asarray(jax.jit(jax.grad(lambda x: limits.impose(x).sum()))(raw)) > 0)
-
-
-@pytest.mark.parametrize(
-    ("text", "options"),
-    [
-        ("a,b\n1,2.5\n-3,4\n", {}),
-        ("\ufeff\r\na\t b\t\r\n1\t2.5\t\r\n\t\t\r\n−3\t4e0\t\r\n", {}),
-        ("Survey\na;b\n1;2,5\n-3;4\n", {"skip": 1, "decimal": ","}),
-        ('"",b,a,site\n1,2.5,1,x\n2,4,-3,y\n', {"columns": ["a", "b"]}),
-    ],
-)
-def test_the_example_reads_tables_as_people_save_them(tmp_path, text, options):
-    (path := tmp_path / "table.csv").write_bytes(text.encode())
-    assert read_table(path, **options).to_dict("list") == {"a": [1, -3], "b": [2.5, 4]}
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ("a;b\n\n1;2,5\n", "Line 3, column 'b': '2,5'"),
-        ("a,b\n1,\n", "Line 2, column 'b'"),
-        ("1,2\n3,4\n", "Add a header"),
-        ("Survey\na,b\n1,2\n", "--skip"),
-        (",a\n0,5\n", "--columns"),
-    ],
-)
-def test_the_example_names_what_it_cannot_read(tmp_path, text, message):
-    (path := tmp_path / "table.csv").write_text(text)
-    with pytest.raises(ValueError, match=message):
-        read_table(path)

@@ -136,6 +136,7 @@ def test_a_short_sound_gives_a_longer_one_of_odd_length():
         (np.zeros(RATE), RATE, "silent"),
         (np.full((RATE, 2), [0.1, 0.3]), RATE, "silent"),
         (np.column_stack([RAIN, -RAIN]), RATE, "cancel"),
+        (np.floor(2**15 * np.column_stack([RAIN, -RAIN])), RATE, "cancel"),
         (np.append(RAIN, np.nan), RATE, "NaN"),
         (RAIN[:400], RATE, "0.1 s.*too short"),
         (np.stack([RAIN, RAIN]), RATE, "transpose"),
@@ -164,7 +165,7 @@ def test_the_example_turns_a_file_into_a_file(tmp_path, monkeypatch, result):
     sound_texture.main()
     written, rate = soundfile.read(output)
     assert rate == RATE
-    assert_allclose(written, result.signal, atol=2**-15)
+    assert_allclose(written, result.signal, atol=2**-23)
 
 
 @pytest.mark.slow
