@@ -1,6 +1,7 @@
 """Finding simulator likelihoods, and the variables that they depend on, in a model."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -17,19 +18,20 @@ from pymc_moments.model.ops import SimulatorLikelihoodRV
 UNCOMPILED = Mode(linker="py", optimizer=None)
 
 
+def without_c() -> AbstractContextManager[Any]:
+    """Keep inner graphs in Python too. Their C code would take seconds to build for one use."""
+    return pytensor.config.change_flags(cxx="")
+
+
 def evaluate(
     outputs: Sequence[Variable], given: dict[Variable, Any] | None = None
 ) -> list[np.ndarray]:
     """Evaluate a graph once, without compiling it."""
     given = given or {}
-    function = pytensor.function(
-        list(given),
-        list(outputs),
-        mode=UNCOMPILED,
-        on_unused_input="ignore",
-        allow_input_downcast=True,
-    )
-    return [np.asarray(value) for value in function(*given.values())]
+    options = {"mode": UNCOMPILED, "on_unused_input": "ignore", "allow_input_downcast": True}
+    with without_c():
+        function = pytensor.function(list(given), list(outputs), **options)
+        return [np.asarray(value) for value in function(*given.values())]
 
 
 def simulator_likelihoods(model: pm.Model) -> list[Variable]:

@@ -9,7 +9,7 @@ from pymc.pytensorf import find_rng_nodes, reseed_rngs
 from pytensor.graph import Variable, ancestors, graph_replace, vectorize_graph
 from pytensor.tensor.random.op import RandomVariable
 
-from pymc_moments.model.graph import UNCOMPILED
+from pymc_moments.model.graph import UNCOMPILED, without_c
 from pymc_moments.model.space import Space
 
 
@@ -32,15 +32,16 @@ class PriorSampler:
             self._function = compile_random([], output, random_seed=0)
         else:
             output = vectorize_graph(parts, batches)
-            self._function = compile_random(
-                [size], output, random_seed=0, mode=UNCOMPILED, accept_inplace=True
-            )
+            with without_c():
+                self._function = compile_random(
+                    [size], output, random_seed=0, mode=UNCOMPILED, accept_inplace=True
+                )
         self._rngs = find_rng_nodes(output)
 
     def draw(self, size: int, rng: np.random.Generator) -> np.ndarray:
         """Return a (size, coordinates) array. Raises NotImplementedError for a flat prior."""
         reseed_rngs(self._rngs, int(rng.integers(2**62)))
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), without_c():
             if not self._loops:
                 return self._space.join(self._function(size), rng)
             draws = [self._function() for _ in range(size)]

@@ -7,19 +7,17 @@ from typing import Any
 
 import numpy as np
 import pymc as pm
-import pytensor
 import pytensor.tensor as pt
 from pymc.logprob.transforms import CircularTransform
-from pymc.logprob.utils import local_check_parameter_to_ninf_switch
 from pytensor.compile import SharedVariable
-from pytensor.graph import Constant, Variable, ancestors, graph_replace, vectorize_graph
-from pytensor.graph.rewriting.basic import in2out
-from pytensor.graph.rewriting.utils import rewrite_graph
+from pytensor.graph import Constant, Variable, ancestors, vectorize_graph
 from pytensor.tensor.random.basic import CategoricalRV
 from pytensor.tensor.type import TensorType
 
 from pymc_moments.common import RandomSeed
 from pymc_moments.model import graph
+from pymc_moments.model.batch_function import BatchFunction
+from pymc_moments.model.density import guarded_sum
 from pymc_moments.model.likelihoods import Likelihood
 from pymc_moments.model.prior import PriorSampler
 from pymc_moments.model.recording import Origin, open_store, stored_request
@@ -78,7 +76,8 @@ class Problem:
         self.likelihoods = [graph.bind(model, rv, self.workers) for rv in self._variables]
         self.tokens = [rv.owner.op.definition.token for rv in self._variables]
         self.n_model_likelihoods = len(simulated)
-        self.initial_point = model.initial_point(random_seed=0)
+        with graph.without_c():
+            self.initial_point = model.initial_point(random_seed=0)
         self.space = Space(own, self.initial_point)
         self.shared: set[str] = set()
 
@@ -87,7 +86,7 @@ class Problem:
         self._terms = {rv: t for rv, t in terms.items() if not set(own).isdisjoint(ancestors([t]))}
         involved = graph.value_variables_in(model, self._terms.values())
         self.context = Space([var for var in involved if var not in own], self.initial_point)
-        self._compile_parameters()
+        self._read_parameters()
 
         values = [model.rvs_to_values[rv] for rv in self._variables]
         roots = set(ancestors([*self._terms.values(), *self._parameter_graphs, *values]))
@@ -139,6 +138,11 @@ class Problem:
             linear[part] = not (angle or isinstance(rv.owner.op, CategoricalRV))
         return linear
 
+    def restart(self) -> None:
+        """Round as though nothing had run yet, so that a chain is the same in any process."""
+        self._log_density.restart()
+        self._varying_parameters.restart()
+
     def data_changed(self) -> bool:
         """Tell whether ``pm.set_data`` has changed anything since this was built."""
         return not all(
@@ -170,14 +174,14 @@ class Problem:
         """
         context = np.empty(0) if context is None else context
         chunks = _chunks(points, self._row_size)
-        return np.concatenate([self._log_density(chunk, context) for chunk in chunks])
+        return np.concatenate([self._log_density(chunk, context)[0] for chunk in chunks])
 
     def log_beyond_prior(self, points: np.ndarray) -> np.ndarray:
         """Sum the terms that forward draws know nothing of: potentials and ordinary likelihoods."""
         if self._log_beyond_prior is None:
             return np.zeros(len(points))
         chunks = _chunks(points, self._row_size)
-        return np.concatenate([self._log_beyond_prior(chunk, np.empty(0)) for chunk in chunks])
+        return np.concatenate([self._log_beyond_prior(chunk, np.empty(0))[0] for chunk in chunks])
 
     def values(self, points: np.ndarray, deterministics: bool = True) -> dict[str, np.ndarray]:
         """Return the model's variables on their natural scale. All must be in the space."""
@@ -263,7 +267,7 @@ class Problem:
             yield simulation.run(params, len(chunk), key ^ offset, repeats, stored)
             start += len(chunk)
 
-    def _compile_parameters(self) -> None:
+    def _read_parameters(self) -> None:
         self._parameter_graphs: list[Variable] = []
         self._fixed_parameters: list[list[np.ndarray | None]] = []
         varying = []
@@ -280,48 +284,22 @@ class Problem:
             )
         points = pt.dmatrix("points")
         outputs = vectorize_graph(varying, self.space.symbolic(points)) if varying else []
-        self._varying_parameters = _compile([points], outputs)
+        self._varying_parameters = BatchFunction([points], outputs)
 
     @cached_property
-    def _log_density(self) -> Any:
-        return self._compile_sum(list(self._terms))
+    def _log_density(self) -> BatchFunction:
+        return self._sum_of(list(self._terms))
 
     @cached_property
-    def _log_beyond_prior(self) -> Any:
+    def _log_beyond_prior(self) -> BatchFunction | None:
         others = [rv for rv in self._terms if rv not in self.model.free_RVs]
-        return self._compile_sum(others) if others else None
+        return self._sum_of(others) if others else None
 
-    def _compile_sum(self, summed: Sequence[Variable]) -> Any:
-        model = self.model
-        # A failed check must rule out its own row only, so it becomes a switch before batching.
-        to_switch = in2out(local_check_parameter_to_ninf_switch)
-        sums = [term.sum() for term in self._terms.values()]
-        sums = rewrite_graph(sums, include=(), custom_rewrite=to_switch)
-        terms = dict(zip(self._terms, sums, strict=True))
-        inside = pt.constant(np.True_, dtype="bool")
-        for var in self.space.variables:
-            rv = model.values_to_rvs[var]
-            transform = model.rvs_to_transforms[rv]
-            if isinstance(transform, CircularTransform):
-                # Its line holds endless copies of the circle, and one is enough.
-                inside &= pt.all(pt.abs(var) <= np.pi)
-            elif transform:
-                # Far out, a bounded value rounds onto its bound, where simulators break.
-                # Adding a variable zero stops PyTensor from cancelling the round trip.
-                value = rv + pytensor.shared(np.zeros((), rv.dtype))
-                (back,) = model.replace_rvs_by_values([transform.forward(value, *rv.owner.inputs)])
-                inside &= pt.all(pt.abs(back) < np.inf)
-            elif not var.dtype.startswith("float"):
-                # An integer outside its support must not reach terms that index with it.
-                prior, start = terms.pop(rv), self.initial_point[var.name]
-                safe = pt.switch(prior > -np.inf, var, start).astype(var.dtype)
-                rest = graph_replace(list(terms.values()), {var: safe}, strict=False)
-                terms = dict(zip(terms, rest, strict=True)) | {rv: prior}
-        total = pt.add(0.0, *(terms[rv] for rv in summed)).astype("float64")
-        total = pt.switch(inside & (total < np.inf), total, -np.inf)
+    def _sum_of(self, summed: Sequence[Variable]) -> BatchFunction:
+        total = guarded_sum(self.model, self._terms, summed, self.space, self.initial_point)
         points, context = pt.dmatrix("points"), pt.dvector("context")
         values = self.space.symbolic(points) | self.context.symbolic(context)
-        return _compile([points, context], vectorize_graph(total, values))
+        return BatchFunction([points, context], [vectorize_graph(total, values)])
 
 
 def _is_sampled(model: pm.Model, likelihood: Variable, own: Sequence[Variable]) -> bool:
@@ -335,10 +313,6 @@ def _is_sampled(model: pm.Model, likelihood: Variable, own: Sequence[Variable]) 
             "one pmm.ABCMetropolis() or pmm.SyntheticMetropolis(), or leave out step=."
         )
     return bool(parents) and not missing
-
-
-def _compile(inputs: list[Variable], outputs: Any) -> Any:
-    return pytensor.function(inputs, outputs, on_unused_input="ignore", trust_input=True)
 
 
 def _chunks(points: np.ndarray, row_size: int) -> Iterator[np.ndarray]:

@@ -99,7 +99,8 @@ class Collector:
                 return
             else:
                 wanted = (size - reached) * self.n_drawn / reached if reached >= 10 else np.inf
-                if spent >= SIMULATIONS_TO_JUDGE and wanted * self.cost > MOST_SIMULATIONS:
+                judged = self.n_drawn * self.cost >= SIMULATIONS_TO_JUDGE
+                if judged and wanted * self.cost > MOST_SIMULATIONS:
                     return
                 wanted = 1.02 * wanted + 20
             if wanted < 1 or (self.n_drawn > SIMULATIONS_TO_JUDGE and spent == 0):

@@ -64,6 +64,7 @@ class Chain:
     ) -> None:
         self.problem, self.pilots, self.schedule, self.rng = problem, pilots, schedule, rng
         self.tune, self.draws = tune, draws
+        problem.restart()
         self.samplers: list[GroupSampler] = []
         self._names = {lik.name: list(_declare_for(lik, problem)) for lik in problem.likelihoods}
         self._count = self._accepted = self._proposed = 0

@@ -405,3 +405,11 @@ def test_narrow_basin_that_matches_beats_a_broad_one_that_does_not():
         level = pm.math.minimum(0.3 + 0.2 * abs(theta + 5), 100 * abs(theta - 5))
         pmm.ABC("y", noisy(0.05), level, observed=0.0)
     assert_moments(sample_abc(model).posterior["theta"], 5, 0.0005)
+
+
+def test_a_costly_pilot_does_not_end_the_run_before_it_has_particles(monkeypatch):
+    monkeypatch.setattr("pymc_moments.population.importance.SIMULATIONS_TO_JUDGE", 10_000)
+    models = {"one": toy(), "same": toy()}
+    table = pmm.compare_abc(models, draws=300, random_seed=1, progressbar=False)
+    assert (abs(table["probability"] - 0.5) < toys.SIGMAS * table["probability_se"]).all()
+    assert toys.sample_abc(toy(), 300).attrs["weighted_ess"] >= 300
