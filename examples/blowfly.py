@@ -93,8 +93,11 @@ def main(counts=None, output=Path("output"), random_seed=1, draws=400, tune=100)
 
     table = az.summary(idata, round_to=3)
     print((table.assign(truth=pd.Series(TRUTH)) if counts is None else table).to_string())
+    # tau takes one or two values, of which ArviZ cannot draw a density.
+    for tau, share in idata.posterior["tau"].to_series().value_counts(normalize=True).items():
+        print(f"The delay is {tau} days with probability {share:.3f}.")
     output.mkdir(parents=True, exist_ok=True)
-    traces = az.plot_trace_dist(idata, figure_kwargs={"layout": "constrained"})
+    traces = az.plot_trace_dist(idata, var_names="~tau", figure_kwargs={"layout": "constrained"})
     traces.savefig(output / "blowfly_posterior.png")
     plot_fit(idata).savefig(output / "blowfly_predictive.png")
     print(f"The plots are in {output}/.")
