@@ -47,7 +47,7 @@ def estimates(model):
     fits = []
     for seed in SEEDS:
         start = time.process_time()
-        fits.append(pmm.smm(model=model, random_seed=seed))
+        fits.append(pmm.smm(model=model, random_seed=seed, progressbar=False))
     return fits, time.process_time() - start
 
 

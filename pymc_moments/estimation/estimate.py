@@ -96,7 +96,8 @@ class Estimate:
         local: LocalFit,
         *,
         title: str,
-        params: pd.Series,
+        params: np.ndarray,
+        labels: Sequence[Hashable],
         moment_names: Sequence[Hashable],
         initvals: dict[str, Any],
         failure: str | None = None,
@@ -112,7 +113,7 @@ class Estimate:
         ----------
         local
             The fit, linearised at its estimate.
-        title, params, moment_names, initvals, details
+        title, params, labels, moment_names, initvals, details
             Labels and values to carry.
         failure
             Why the search did not converge, if it did not.
@@ -125,7 +126,7 @@ class Estimate:
         notes
             Further warnings.
         """
-        names, notes = list(params.index), list(notes)
+        names, notes = list(labels), list(notes)
         redundant = ~local.weights.used if redundant is None else redundant
         if failure:
             notes.insert(0, f"The search did not converge: {failure}.")
@@ -151,7 +152,7 @@ class Estimate:
             warn(note)
         return cls(
             title=title,
-            params=params,
+            params=pd.Series(params, pd.Index(names, tupleize_cols=False), name="estimate"),
             j_test=local.j_test(
                 min(local.weights.rank, int((~redundant).sum())) - local.rank, j_reason
             ),

@@ -7,9 +7,7 @@ import numpy as np
 import pandas as pd
 from scipy.optimize import Bounds
 
-from pymc_moments.common import check_choice
 from pymc_moments.numerics.columns import list_names
-from pymc_moments.numerics.gmm.weights import DenseWeights, LowRankWeights, Weights
 from pymc_moments.simulation.layout import element_names
 
 
@@ -53,6 +51,14 @@ def check_finite(name: str, array: np.ndarray, names: Sequence[Hashable], remedy
             f"{name} has missing or infinite values in {rows.sum()} of {len(rows)} rows (first in "
             f"row {rows.argmax()}; columns: {list_names(names, ~finite.all(axis=0))}). {remedy}"
         )
+
+
+def checked_columns(name: str, table: Any, stem: str) -> tuple[np.ndarray, list[Hashable]]:
+    """Return a table of finite numbers as a matrix, with its columns' labels."""
+    matrix = as_columns(name, table)
+    names = column_names(table, matrix.shape[1], stem)
+    check_finite(name, matrix, names, "Drop those rows, or fill them in.")
+    return matrix, names
 
 
 def check_aligned(**tables: Any) -> None:
@@ -160,31 +166,3 @@ class ParameterLayout:
                 f"for all, or a dict of pairs; got {bounds!r}."
             )
         return [(self.labels[index], [index], pair) for index, pair in enumerate(bounds)]
-
-
-def first_weights(weights: Any, names: list[Hashable], instrumented: bool) -> Weights | str | None:
-    """Check the first step's W: a name, a diagonal or a matrix."""
-    if weights is None or isinstance(weights, str):
-        check_choice("weights", weights, [None, "identity", "diagonal"] + ["2sls"] * instrumented)
-        if weights != "identity":
-            return weights
-        weights = np.ones(len(names))
-    if isinstance(weights, pd.Series | pd.DataFrame):
-        for axis, labels in enumerate(weights.axes):
-            if set(labels) == set(names) and labels.is_unique:
-                weights = weights.reindex(names, axis=axis)
-            elif not isinstance(labels, pd.RangeIndex):
-                raise ValueError(
-                    f"weights is labelled {list(labels)}, but the moments are {names}."
-                )
-    matrix, size = as_numbers("weights", weights), len(names)
-    if matrix.shape not in ((size,), (size, size)):
-        raise ValueError(
-            f"weights must be a ({size}, {size}) matrix or its diagonal, got shape {matrix.shape}."
-        )
-    diagonal = matrix if matrix.ndim == 1 else matrix.diagonal()
-    if not (np.isfinite(matrix).all() and (diagonal >= 0).all() and diagonal.any()):
-        raise ValueError("weights must be finite and positive semi-definite, and not all zero.")
-    if np.count_nonzero(matrix) == np.count_nonzero(diagonal):
-        return LowRankWeights.from_diagonal(diagonal)
-    return DenseWeights.from_matrix(matrix)

@@ -9,14 +9,14 @@ import pymc as pm
 import pytensor
 import pytensor.tensor as pt
 from pymc.blocking import DictToArrayBijection, RaveledVars
-from pytensor.compile import SharedVariable
 from pytensor.graph import ancestors, graph_replace
 from pytensor.tensor.random.type import RandomType
+from pytensor.tensor.sharedvar import TensorSharedVariable
 
 from pymc_moments.common import check_choice, warn
 from pymc_moments.model.moment_distance import UpdatedDistance
 from pymc_moments.numerics.columns import list_names
-from pymc_moments.numerics.gmm.conditions import Conditions
+from pymc_moments.numerics.gmm.conditions import RESOLUTION, SINGLE_RESOLUTION, Conditions
 from pymc_moments.numerics.gmm.covariance import CovarianceRule
 from pymc_moments.numerics.gmm.steps import Steps
 from pymc_moments.numerics.gmm.weights import DenseWeights, independent_columns
@@ -109,18 +109,21 @@ def MomentLikelihood(
 
     check_choice("weights", weights, ("fixed", "cue"))
     is_needed = weights == "fixed" or (covariance == "hac" and isinstance(rule.bandwidth, str))
-    rows, is_estimate, still_holds = _reference_rows(model, moments, parents, at, rule, is_needed)
+    rows, is_estimate = _reference_rows(model, moments, parents, at, rule, is_needed)
     estimate = rule(rows)
     if estimate.bandwidth is not None:
         rule = dataclasses.replace(rule, bandwidth=estimate.bandwidth)
     efficient = _efficient_weights(rows, estimate.dense())
 
-    distance = _squared_length(efficient.root, mean)
-    updated = UpdatedDistance(rule, len(rows))(moments[:, np.flatnonzero(efficient.used)])
-    if weights == "cue" or not is_estimate:
-        distance = updated
-    elif any(isinstance(variable, SharedVariable) for variable in inputs):
-        distance = pt.switch(still_holds, distance, updated)
+    # The data that the moments read include those of any observed variable in them.
+    observed = [model.rvs_to_values[rv] for rv in model.observed_RVs if rv in inputs]
+    data = [var for var in [*inputs, *ancestors(observed)] if isinstance(var, TensorSharedVariable)]
+    is_fixed = weights == "fixed" and is_estimate
+    if is_fixed and not data:
+        return pm.Potential(name, -_squared_length(efficient.root, mean) / 2, model=model)
+    holds = pt.all([_is_unchanged(var) for var in data]) if is_fixed else np.array(False)
+    used = moments if efficient.used.all() else moments[:, np.flatnonzero(efficient.used)]
+    distance = UpdatedDistance(rule, len(rows), efficient.root[:, efficient.used])(used, holds)
     return pm.Potential(name, -distance / 2, model=model)
 
 
@@ -133,24 +136,21 @@ class _Evaluator:
     """The moments as a NumPy function of their parents' unconstrained values."""
 
     def __init__(self, model: pm.Model, moments: Any, parents: list[Any]) -> None:
-        (self.graph,) = model.replace_rvs_by_values([moments])
+        (graph,) = model.replace_rvs_by_values([moments])
         # A bound of a parent may itself be a variable, whose value is then needed too.
-        reached = set(ancestors([self.graph]))
+        reached = set(ancestors([graph]))
         self.values = [value for value in model.value_vars if value in reached]
         self.is_continuous = all(value.dtype.startswith("float") for value in self.values)
-        self.function = pytensor.function(self.values, self.graph, mode=QUICK_MODE)
+        self.function = pytensor.function(self.values, graph, mode=QUICK_MODE)
         point = model.initial_point(random_seed=0)
         start = DictToArrayBijection.map({value.name: point[value.name] for value in self.values})
         self.start, self.layout = start.data.astype(float), start.point_map_info
         self.first_rows = self(self.start)
 
-    def point(self, theta: np.ndarray) -> list[np.ndarray]:
-        """Cut a flat vector into the values of the variables."""
-        return list(DictToArrayBijection.rmap(RaveledVars(theta, self.layout)).values())
-
     def __call__(self, theta: np.ndarray) -> np.ndarray:
+        point = DictToArrayBijection.rmap(RaveledVars(theta, self.layout))
         with np.errstate(all="ignore"):
-            return self.function(*self.point(theta))
+            return self.function(*point.values())
 
 
 def _reference_rows(
@@ -160,42 +160,33 @@ def _reference_rows(
     at: Mapping[str, Any] | None,
     rule: CovarianceRule,
     needs_estimate: bool,
-) -> tuple[np.ndarray, bool, Any]:
-    """Evaluate the moments where S is to be estimated.
-
-    Also returns whether that point is an estimate, and a symbolic test that the data are still
-    those it was made from.
-    """
+) -> tuple[np.ndarray, bool]:
+    """Evaluate the moments where S is to be estimated. Also say if that point is an estimate."""
     if at is not None:
         if not needs_estimate:
             raise ValueError('`at` has no effect with weights="cue". Leave one of them out.')
-        graph, is_estimate = graph_replace(moments, _constants(model, parents, at)), True
-        (graph,) = model.replace_rvs_by_values([graph])
-        rows = graph.eval(mode=QUICK_MODE)
+        graph = graph_replace(moments, _constants(model, parents, at))
+        rows = model.replace_rvs_by_values([graph])[0].eval(mode=QUICK_MODE)
         _check_rows(rows, rule, "`at`")
-    else:
-        evaluator = _Evaluator(model, moments, parents)
-        _check_rows(evaluator.first_rows, rule, "the model's initial point")
-        theta = evaluator.start
-        is_estimate = (
-            needs_estimate
-            and evaluator.is_continuous
-            and len(theta) <= evaluator.first_rows.shape[1]
-        )
-        if is_estimate:
-            theta = _two_step(evaluator, rule)
-        elif evaluator.is_continuous:
-            # At a round point such as zero, different moments may coincide by accident.
-            nudged = theta + 0.01 * np.cos(1 + np.arange(len(theta))) * np.where(theta, theta, 1)
-            theta = nudged if np.isfinite(evaluator(nudged)).all() else theta
-        rows = evaluator(theta)
-        pairs = zip(evaluator.values, evaluator.point(theta), strict=True)
-        graph = graph_replace(evaluator.graph, {value: _constant(value, x) for value, x in pairs})
+        return rows, True
+    evaluator = _Evaluator(model, moments, parents)
+    _check_rows(evaluator.first_rows, rule, "the model's initial point")
+    theta = evaluator.start
+    if not evaluator.is_continuous:
+        return evaluator.first_rows, False
+    if needs_estimate and len(theta) <= evaluator.first_rows.shape[1]:
+        return evaluator(_two_step(evaluator, rule)), True
+    # At a round point such as zero, different moments may coincide by accident.
+    nudged = evaluator(theta + 0.01 * np.cos(1 + np.arange(len(theta))) * np.where(theta, theta, 1))
+    return nudged if np.isfinite(nudged).all() else evaluator.first_rows, False
 
-    # The weights depend on the order of the rows as well, when they are clustered or in time.
-    signs = pt.cos(pt.arange(graph.shape[0], dtype="float64"))
-    change = (signs[:, None] * graph).sum(axis=0) - np.cos(np.arange(len(rows))) @ rows
-    return rows, is_estimate, pt.all(pt.abs(change) <= 1e-8 * np.linalg.norm(rows, axis=0))
+
+def _is_unchanged(data: TensorSharedVariable) -> Any:
+    """Make a symbolic test that data still hold the values that they have now."""
+    original = data.get_value()
+    # Padding lets data of any new size be compared, through a slice that JAX can trace.
+    current = pt.concatenate([data.ravel(), original.ravel()])[: original.size]
+    return pt.all(pt.eq(current, original.ravel())) & pt.all(pt.eq(data.shape, original.shape))
 
 
 def _constant(variable: Any, value: Any) -> Any:
@@ -234,7 +225,7 @@ def _two_step(evaluator: _Evaluator, rule: CovarianceRule) -> np.ndarray:
     unbounded = np.full(len(evaluator.start), np.inf)
     is_double = all(value.dtype == "float64" for value in evaluator.values)
     conditions = Conditions(
-        evaluator, n_rows, -unbounded, unbounded, None, 1e-7 if is_double else 1e-3
+        evaluator, n_rows, -unbounded, unbounded, RESOLUTION if is_double else SINGLE_RESOLUTION
     )
     steps = Steps(conditions, rule, _column_labels(n_moments), evaluator.start)
     with np.errstate(all="ignore"):

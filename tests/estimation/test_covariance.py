@@ -62,7 +62,7 @@ def test_hac_across_blocks_of_rows(kernel, bandwidth):
     ],
 )
 def test_andrews_rule_for_a_known_process(kernel, expected):
-    chosen = andrews_bandwidth(autoregressive(100_000, 2), kernel, standardise=True)
+    chosen = andrews_bandwidth(autoregressive(100_000, 2), kernel, standardize=True)
     assert chosen == pytest.approx(expected, rel=0.02)
 
 

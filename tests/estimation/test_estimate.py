@@ -123,7 +123,8 @@ def test_an_estimate_from_supplied_statistics():
     fit = pmm.Estimate.from_fit(
         local,
         title="Two readings",
-        params=pd.Series({"mu": mean}),
+        params=np.array([mean]),
+        labels=["mu"],
         moment_names=["a", "b"],
         initvals={"mu": mean},
     )

@@ -189,6 +189,7 @@ def test_a_fitted_support_that_excludes_data():
         (pm.Gamma, [2, 2, 2], {}, "do not vary"),
         (pm.Gamma, np.ones((3, 2)), {}, "one column"),
         (pm.Gamma, [0, 1, 2], {"moments": [1, "log"]}, r"log\(y\)"),
+        (pm.Gamma, [1, 2, 4], {"moments": 10**9}, "the limit is 20"),
         (pm.Gamma, [1, 2, 4], {"moments": [1]}, "Too few moments"),
         (pm.Gamma, [1, 2, 4], {"moments": [1, np.mean]}, "Do not average"),
         (pm.Gamma, [1, 2, 4], {"moments": [1, "sqrt"]}, "non-zero power"),

@@ -76,10 +76,11 @@ def test_the_gradient_of_updated_weights(options):
 
 
 @pytest.mark.parametrize("options", RULES)
-def test_the_graph_for_jax_agrees_with_numpy(options):
+@pytest.mark.parametrize("is_fixed", [np.array(False), np.array(True)])
+def test_the_graph_for_jax_agrees_with_numpy(options, is_fixed):
     moments = pt.dmatrix()
-    node = UpdatedDistance(rule_of(options), len(y))(moments).owner
-    outputs = node.outputs + node.op.written_out(moments)
+    node = UpdatedDistance(rule_of(options), len(y), np.tri(5))(moments, is_fixed).owner
+    outputs = node.outputs + node.op.written_out(moments, is_fixed)
     values = pytensor.function([moments], outputs, mode="FAST_COMPILE")(rows(POINT))
     np.testing.assert_allclose(values[0], values[2])
     np.testing.assert_allclose(values[1], values[3], atol=1e-10)
@@ -87,7 +88,8 @@ def test_the_graph_for_jax_agrees_with_numpy(options):
 
 def test_second_derivatives_of_updated_weights():
     beta = pt.dvector()
-    distance = UpdatedDistance(CovarianceRule(), len(y))((y - X @ beta)[:, None] * Z)
+    moments = (y - X @ beta)[:, None] * Z
+    distance = UpdatedDistance(CovarianceRule(), len(y), np.eye(5))(moments, np.array(False))
     gradient = pytensor.grad(distance, beta)
     outputs = [gradient, pytensor.grad(gradient[0], beta)]
     function, step = pytensor.function([beta], outputs, mode="FAST_COMPILE"), np.array([1e-6, 0])
@@ -98,7 +100,8 @@ def test_second_derivatives_of_updated_weights():
 @pytest.mark.parametrize("value", [0.0, np.nan, np.inf])
 def test_a_covariance_without_an_inverse_gives_an_infinite_distance(value):
     moments = pt.constant(np.c_[y, np.full(len(y), value)])
-    assert UpdatedDistance(CovarianceRule(), len(y))(moments).eval(mode="FAST_COMPILE") == np.inf
+    distance = UpdatedDistance(CovarianceRule(), len(y), np.eye(2))(moments, np.array(False))
+    assert distance.eval(mode="FAST_COMPILE") == np.inf
 
 
 @pytest.mark.parametrize("mode", ["NUMBA", "JAX"])
@@ -137,6 +140,19 @@ def test_new_data_never_meet_old_weights(at):
     assert log_likelihood(model) == pytest.approx(log_likelihood(build(at=at)))
     pm.set_data({"y": 3 * y}, model=model)
     assert log_likelihood(model) == pytest.approx(expected(*[rows(POINT, 3 * y)] * 2))
+
+
+def test_new_rows_and_new_values_of_an_observed_variable_are_noticed():
+    fixed = log_likelihood(build())
+    with pm.Model() as model:
+        beta, table = pm.Normal("beta", 0, 100, shape=2), pm.Data("table", np.c_[X, Z])
+        response = pm.Normal("response", observed=pm.Data("y", y))
+        pmm.MomentLikelihood("iv", (response - table[:, :2] @ beta)[:, None] * table[:, 2:])
+        assert log_likelihood(model) == pytest.approx(fixed)
+        pm.set_data({"y": 3 * y})
+        assert log_likelihood(model) == pytest.approx(expected(*[rows(POINT, 3 * y)] * 2))
+        pm.set_data({"y": y[:300], "table": table.get_value()[:300]})
+        assert log_likelihood(model) == pytest.approx(expected(*[rows(POINT)[:300]] * 2))
 
 
 def test_more_parameters_than_moments():

@@ -2,15 +2,19 @@
 
 import numpy as np
 import pandas as pd
+import pymc as pm
 import pytest
-from scipy import optimize, stats
+from scipy import optimize, signal, stats
 
 import pymc_moments as pmm
 from benchmarks.models import RICKER
 from examples import influenza
 from pymc_moments.estimation.smm.inference import upper_tail
+from pymc_moments.estimation.smm.replicates import block_length, resampled
+from pymc_moments.estimation.smm.sources import Source
 from pymc_moments.numerics.smm.features import collapse_floors
 from pymc_moments.numerics.smm.intervals import half_width, normal_score
+from pymc_moments.simulation.functions import UserFunctions
 
 N = 100
 DATA = np.random.default_rng(0).normal(1, 2, N)
@@ -214,11 +218,86 @@ def test_kl_on_replicates_is_their_joint_synthetic_likelihood():
     np.testing.assert_allclose(fit.std_errors, expected, rtol=0.15)
 
 
-@pytest.mark.parametrize("block_length", [None, 2])
-def test_kl_by_bootstrap_finds_a_scale_from_the_mean_alone(block_length):
-    fit = fit_normal(summary=pmm.summaries.mean(), objective="kl", block_length=block_length)
+def test_kl_on_replicates_finds_a_parameter_that_only_the_variance_shows():
+    """The variance levels off as the shape grows, so differences over long distances mislead."""
+    counts = pmm.batched(lambda rng, mu, shape: rng.negative_binomial(shape, shape / (shape + mu)))
+    y = np.random.default_rng(0).negative_binomial(3, 3 / 8, 300)
+    options = {"simulator": counts, "start": {"mu": 3, "shape": 1}, "bounds": (0, None)}
+    fit = fit_shift(y[0], replicates=y, objective="kl", n_starts=1, **options)
+    exact = pmm.mom(pm.NegativeBinomial, y)
+    assert_near(fit, exact.params.to_numpy(), errors=4 / np.sqrt(100))
+    ratios = fit.std_errors.to_numpy() / exact.std_errors.to_numpy()
+    assert ((ratios > 0.9) & (ratios < 1.5)).all()
+
+
+def test_kl_by_bootstrap_finds_a_scale_from_the_mean_alone():
+    fit = fit_normal(summary=pmm.summaries.mean(), objective="kl")
     assert fit.params["mu"] == pytest.approx(DATA.mean(), abs=0.2 * NOISE)
     assert fit.params["sd"] == pytest.approx(DATA.std(), rel=0.2)
+
+
+@pytest.mark.parametrize("form", [np.asarray, lambda y: pd.DataFrame({"y": 1e9 * y, "site": "a"})])
+def test_resampling_keeps_the_dependence_in_a_series(form):
+    """Resampling single rows would put the mean's error at a third of the truth."""
+    y = signal.lfilter([1], [1, -0.8], np.random.default_rng(0).normal(size=3000))
+    # Andrews' rule gives 45 for these values, and less for their spread.
+    assert 35 < block_length(form(y)) < 55
+    source = Source.of("y", UserFunctions(normal, np.mean, ()), y, None)
+    error = resampled(source, np.random.default_rng(0)).std()
+    assert error == pytest.approx(1 / (1 - 0.8) / np.sqrt(3000), rel=0.3)
+
+
+def test_rows_that_cannot_trade_places_are_not_resampled():
+    """Shuffling y against its regressor would pass the slope off as noise."""
+    x = np.random.default_rng(1).normal(size=N)
+    with pytest.raises(ValueError, match="cannot be resampled, since that changes slope"):
+        fit_normal(observed=DATA + 3 * x, summary=lambda y: {"slope": x @ y}, objective="kl")
+    with pytest.raises(ValueError, match="rows follow each other too closely"):
+        fit_normal(observed=np.sort(DATA), objective="kl")
+
+
+@pytest.mark.parametrize("objective", ["moments", "synthetic"])
+def test_noisy_slopes_do_not_make_errors_smaller_than_any_estimator_has(objective):
+    @pmm.batched
+    def simulate(rng, means):
+        rng.random(int(1e6 * means[0].sum()) % 1000)  # out of step, as rejection samplers get
+        return np.repeat(means, 6, axis=1) + rng.standard_normal((len(means), 48))
+
+    observed = np.random.default_rng(0).normal(3, 1, 48)
+    fit = fit_shift(observed, simulator=simulate, start=np.ones(8), n_starts=1, objective=objective)
+    assert 1 < fit.std_errors.mean() * np.sqrt(6) < 1.15
+
+
+@pytest.mark.parametrize("objective", ["moments", "synthetic"])
+def test_ctrl_c_keeps_the_best_point_so_far(objective):
+    def fit_until(budget):
+        @pmm.batched
+        def simulate(rng, mu):
+            nonlocal budget
+            if (budget := budget - len(mu)) < 0:
+                raise KeyboardInterrupt
+            return shifted(rng, mu)
+
+        return fit_shift(simulator=simulate, start={"mu": -30}, objective=objective)
+
+    total = fit_until(np.inf).details["simulations"]
+    for budget in (total // 3, total - 1):
+        with pytest.warns(pmm.MomentsWarning, match="interrupted"):
+            fit = fit_until(budget)
+        assert not fit.converged
+        assert fit.j_test.reason
+        assert fit.initvals["mu"] == pytest.approx(3.5 / 3, abs=np.sqrt(1 / 3))
+        assert fit.std_errors["mu"] == pytest.approx(np.sqrt(1 / 3), rel=0.3)
+    with pytest.raises(KeyboardInterrupt):
+        fit_until(100)
+
+
+def test_progress_shows_by_default(capsys):
+    options = {"simulator": shifted, "observed": [1, 2, 3], "start": {"mu": 0}}
+    pmm.smm(progressbar=False, **options)
+    assert not capsys.readouterr().out.strip()
+    count = pmm.smm(**options).details["simulations"]
+    assert f"{count:,} simulations" in capsys.readouterr().out
 
 
 def test_pandas_data_and_array_parameters():
@@ -271,6 +350,7 @@ def test_running_out_of_iterations_is_reported():
     [
         ({"objective": "wood"}, "objective='wood' is unknown"),
         ({"n_sim": 0}, "n_sim must be"),
+        ({"n_sim": 10**9}, "would hold 3,000,000,000 numbers"),
         ({"start": None}, "also needs observed=data and start"),
         ({"bounds": (1, 2)}, "start of mu must lie strictly inside"),
         ({"replicates": [[1, 2, 3]]}, "need objective='kl'"),

@@ -9,8 +9,8 @@ from scipy import linalg
 
 from pymc_moments.estimation.estimate import Estimate
 from pymc_moments.estimation.gmm.plan import TITLES, Plan, conclude, linearise
-from pymc_moments.estimation.gmm.user_moments import check_jacobian, checked_columns, wrap_moments
-from pymc_moments.estimation.inputs import ParameterLayout, check_aligned
+from pymc_moments.estimation.gmm.user_moments import check_jacobian, wrap_moments
+from pymc_moments.estimation.inputs import ParameterLayout, check_aligned, checked_columns
 from pymc_moments.numerics.gmm.conditions import Instrumented
 from pymc_moments.numerics.gmm.covariance import CovarianceRule
 from pymc_moments.numerics.gmm.weights import DenseWeights
@@ -185,13 +185,9 @@ def linear_gmm(
     n_rows, (lower, upper) = len(response), layout.limits(bounds)
     slopes = instruments.T @ regressors / n_rows
     conditions = Instrumented(
-        lambda beta: response - (regressors @ beta)[:, None],
-        n_rows,
-        lower,
-        upper,
-        lambda _: -slopes,
+        lambda beta: response - (regressors @ beta)[:, None], instruments, lower, upper
     )
-    conditions.instruments, conditions.is_linear = instruments, True
+    conditions.derivative, conditions.is_linear = lambda _: -slopes, True
     with np.errstate(all="ignore"):
         steps = plan.prepare(conditions, names, zeros.clip(lower, upper))
         plan.run(steps)

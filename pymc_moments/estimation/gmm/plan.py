@@ -7,15 +7,21 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pymc_moments.common import check_choice, check_count
+from pymc_moments.common import check_choice, check_count, check_fits
 from pymc_moments.estimation.estimate import Estimate
 from pymc_moments.estimation.inference import LocalFit
-from pymc_moments.estimation.inputs import ParameterLayout, first_weights
+from pymc_moments.estimation.inputs import ParameterLayout, as_numbers
 from pymc_moments.numerics.gmm.conditions import Conditions, Instrumented
 from pymc_moments.numerics.gmm.covariance import CovarianceRule
 from pymc_moments.numerics.gmm.search import GaussNewton
 from pymc_moments.numerics.gmm.steps import METHODS, Steps
-from pymc_moments.numerics.gmm.weights import column_rank, left_inverse
+from pymc_moments.numerics.gmm.weights import (
+    DenseWeights,
+    LowRankWeights,
+    Weights,
+    column_rank,
+    left_inverse,
+)
 
 TITLES = dict(
     zip(METHODS, ["One-step", "Two-step", "Iterated", "Continuously updated"], strict=True)
@@ -82,6 +88,10 @@ class Plan:
                 f"rank must be below {min(n_units - 1, n_moments)} for {n_moments} moments and "
                 f"{n_units} rows or clusters, got {self.rank}."
             )
+        if self.rank is None and not is_deliberate:
+            check_fits(n_moments**2, "The weights", "Pass rank= for low-rank ones.")
+        if isinstance(conditions, Instrumented) and self.rule.kind != "homoskedastic":
+            check_fits(n_rows * n_moments, "The moments", "Use fewer instruments or equations.")
         return Steps(conditions, self.rule, names, start, self.rank, self.max_iter)
 
     def run(self, steps: Steps) -> None:
@@ -103,6 +113,34 @@ class Plan:
         if steps.conditions.has_jumps and steps.conditions.derivative is None:
             details["Jacobian"] = "wide differences, since the moments jump"
         return details | {"rows": n_rows}
+
+
+def first_weights(weights: Any, names: list[Hashable], instrumented: bool) -> Weights | str | None:
+    """Check the first step's W: a name, a diagonal or a matrix."""
+    if weights is None or isinstance(weights, str):
+        check_choice("weights", weights, [None, "identity", "diagonal"] + ["2sls"] * instrumented)
+        if weights != "identity":
+            return weights
+        weights = np.ones(len(names))
+    if isinstance(weights, pd.Series | pd.DataFrame):
+        for axis, labels in enumerate(weights.axes):
+            if set(labels) == set(names) and labels.is_unique:
+                weights = weights.reindex(names, axis=axis)
+            elif not isinstance(labels, pd.RangeIndex):
+                raise ValueError(
+                    f"weights is labelled {list(labels)}, but the moments are {names}."
+                )
+    matrix, size = as_numbers("weights", weights), len(names)
+    if matrix.shape not in ((size,), (size, size)):
+        raise ValueError(
+            f"weights must be a ({size}, {size}) matrix or its diagonal, got shape {matrix.shape}."
+        )
+    diagonal = matrix if matrix.ndim == 1 else matrix.diagonal()
+    if not (np.isfinite(matrix).all() and (diagonal >= 0).all() and diagonal.any()):
+        raise ValueError("weights must be finite and positive semi-definite, and not all zero.")
+    if np.count_nonzero(matrix) == np.count_nonzero(diagonal):
+        return LowRankWeights.from_diagonal(diagonal)
+    return DenseWeights.from_matrix(matrix)
 
 
 def linearise(steps: Steps, observed: np.ndarray | None = None) -> LocalFit:
@@ -130,17 +168,16 @@ def check_minimum(steps: Steps, local: LocalFit) -> tuple[str | None, np.ndarray
             f"it used up max_iter={steps.max_iter} iterations. Raise that, or start nearer",
             at_bound,
         )
+    settled = JUMPY_SETTLED if conditions.has_jumps else SETTLED
     if steps.keep.sum() == len(theta) and not at_bound.any() and not conditions.is_linear:
-        slack = JUMPY_SETTLED if conditions.has_jumps else SETTLED
         floor = 1e-9 * np.abs(local.jacobian) @ np.abs(theta)
-        if (np.abs(local.gap) > slack * local.observed_sd + floor).any():
+        if (np.abs(local.gap) > settled * local.observed_sd + floor).any():
             return "no parameter values were found that set all moments to zero", at_bound
 
     free = ~at_bound
     slopes = steps.updated.jacobian(theta) if steps.updated else weights.whiten(-local.jacobian)
     rank = min(local.rank, free.sum()) if local.rank == len(theta) else column_rank(slopes[:, free])
     step = np.abs(left_inverse(slopes[:, free], rank) @ weights.whiten(local.gap))
-    settled = JUMPY_SETTLED if conditions.has_jumps else SETTLED
     if ((step > settled * margin[free]) & np.isfinite(local.std_errors[free])).any():
         return "it stalled short of a minimum. Try another start, or bounds", at_bound
     return None, at_bound
@@ -175,9 +212,8 @@ def conclude(
     return Estimate.from_fit(
         local,
         title=title,
-        params=pd.Series(
-            steps.theta, pd.Index(layout.labels, tupleize_cols=False), name="estimate"
-        ),
+        params=steps.theta,
+        labels=layout.labels,
         moment_names=steps.names,
         initvals=layout.split(steps.theta.copy()),
         failure=failure,

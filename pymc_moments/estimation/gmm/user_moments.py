@@ -15,14 +15,20 @@ from pymc_moments.estimation.inputs import (
     as_numbers,
     check_aligned,
     check_finite,
+    checked_columns,
     column_names,
 )
 from pymc_moments.numerics.columns import list_names, reciprocal
-from pymc_moments.numerics.gmm.conditions import ArrayFunction, Conditions, Instrumented
+from pymc_moments.numerics.gmm.conditions import (
+    RESOLUTION,
+    SINGLE_RESOLUTION,
+    ArrayFunction,
+    Conditions,
+    Instrumented,
+)
 from pymc_moments.numerics.gmm.steps import Steps
 
 type UserFunction = Callable[[Any], Any]
-DROP_ROWS = "Drop those rows, or fill them in."
 
 
 def wrap_moments(
@@ -81,12 +87,13 @@ def wrap_moments(
     rows = first if isinstance(first, pd.Series | pd.DataFrame) else values
     check_aligned(moments=rows, instruments=instruments, clusters=clusters)
 
-    kind = Conditions if instruments is None else Instrumented
-    resolution = 1e-3 if _is_single_precision(first) else 1e-7
-    conditions = kind(function, len(values), lower, upper, resolution=resolution)
-    if isinstance(conditions, Instrumented):
-        conditions.instruments, tools = checked_columns("instruments", instruments, "z")
-        check_aligned(moments=values, instruments=conditions.instruments)
+    resolution = SINGLE_RESOLUTION if _is_single_precision(first) else RESOLUTION
+    if instruments is None:
+        conditions = Conditions(function, len(values), lower, upper, resolution)
+    else:
+        matrix, tools = checked_columns("instruments", instruments, "z")
+        check_aligned(moments=values, instruments=matrix)
+        conditions = Instrumented(function, matrix, lower, upper, resolution)
         names = tools if len(names) == 1 else [f"{eq}:{z}" for eq in names for z in tools]
     conditions.remember(layout.start, values.copy())
     if callable(jacobian):
@@ -99,14 +106,6 @@ def wrap_moments(
             ]
         )
     return conditions, names
-
-
-def checked_columns(name: str, table: Any, stem: str) -> tuple[np.ndarray, list[Hashable]]:
-    """Return a table of finite numbers as a matrix, with its columns' labels."""
-    matrix = as_columns(name, table)
-    names = column_names(table, matrix.shape[1], stem)
-    check_finite(name, matrix, names, DROP_ROWS)
-    return matrix, names
 
 
 def _first_values(result: Any, instrumented: bool) -> np.ndarray:

@@ -1,5 +1,6 @@
 """The distributions that `mom` fits, in PyMC's parameters, with their moment solutions."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,7 +9,7 @@ import numpy as np
 from numpy import euler_gamma, inf, pi, sqrt
 from scipy import special, stats
 
-from pymc_moments.estimation.mom.laws import Law
+from pymc_moments.estimation.mom.laws import Law, raised
 
 REAL, POSITIVE, UNIT = (-inf, inf), (0.0, inf), (0.0, 1.0)
 
@@ -24,16 +25,16 @@ class Sample:
     @cached_property
     def skew(self) -> float:
         """The skewness."""
-        return np.mean(((self.y - self.m) / self.sd) ** 3)
+        return raised((self.y - self.m) / self.sd, 3).mean()
 
     @cached_property
     def kurtosis(self) -> float:
         """The excess kurtosis."""
-        return np.mean(((self.y - self.m) / self.sd) ** 4) - 3
+        return raised((self.y - self.m) / self.sd, 4).mean() - 3
 
     def factorial(self, order: int) -> float:
         """Return the mean of y (y − 1) ... (y − order + 1)."""
-        return special.poch(self.y - order + 1, order).mean()
+        return np.mean(math.prod(self.y - k for k in range(order)))
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 import pymc as pm
 
-from pymc_moments.common import check_choice, check_count
+from pymc_moments.common import check_choice, check_count, check_fits
 from pymc_moments.estimation.estimate import Estimate
 from pymc_moments.estimation.gmm.plan import Plan, check_minimum, conclude, linearise
-from pymc_moments.estimation.gmm.user_moments import checked_columns
 from pymc_moments.estimation.inference import LocalFit
-from pymc_moments.estimation.inputs import ParameterLayout, check_finite
+from pymc_moments.estimation.inputs import ParameterLayout, check_finite, checked_columns
 from pymc_moments.estimation.mom.families import FAMILIES, Family, Sample
 from pymc_moments.estimation.mom.laws import Law, Statistic, evaluate
 from pymc_moments.numerics.columns import list_names
@@ -21,6 +20,7 @@ from pymc_moments.numerics.gmm.conditions import Separable
 from pymc_moments.numerics.gmm.covariance import CovarianceRule
 
 CENTRAL_LABELS = {2: "variance", 3: "third central moment", 4: "fourth central moment"}
+HIGHEST_ORDER = 20
 
 
 def mom(
@@ -93,11 +93,11 @@ def mom(
         names: list[Any] = [statistic.label for statistic in statistics]
         if len(y) <= len(names):
             raise ValueError(f"{len(names)} moments need more than {len(y)} observations.")
+        check_fits(len(y) * len(names), "The moments of the data", "Use fewer rows or moments.")
         rows = evaluate(statistics, y)
         check_finite("The moments of the data", rows, names, "Choose moments defined for all data.")
-        spread = np.where(rows.std(axis=0) > 0, rows.std(axis=0), 1)
-        conditions = Separable(lambda t: law(t).expect(statistics, spread), len(y), lower, upper)
-        conditions.statistics = rows
+        conditions = Separable(lambda t: law(t).expect(statistics, spread), rows, lower, upper)
+        spread = np.where(conditions.sd > 0, conditions.sd, 1)
         absent = ~np.isfinite(conditions.at(start)[0])
         if absent.any():
             raise ValueError(
@@ -116,52 +116,62 @@ def mom(
                 f"the data's {list_names(names, steps.keep)}. The search ended at "
                 f"{_show(free, steps.theta)}. {family.advice}"
             )
-        notes, fitted = [], law(steps.theta)
+        fitted = law(steps.theta)
         too_heavy = fitted.tail_growth(statistics) >= 0.5
-        details = {"covariance": "robust"} | ({"fixed": _show([], [], fixed)} if fixed else {})
+        by_model = None
         if covariance != "robust" and not too_heavy.any():
-            implied = fitted.covariance(statistics, spread) / len(y)
-            if np.isfinite(implied).all():
-                parts = local.observed, local.fitted, local.jacobian, implied, local.weights
-                by_model = LocalFit.from_moments(*parts)
-                if covariance == "model" or not _vary_more(rows, by_model):
-                    local, details["covariance"] = by_model, "model"
+            by_model = _with_covariance(local, fitted.covariance(statistics, spread) / len(y))
+        if by_model and covariance == "auto" and _vary_more(rows, by_model):
+            by_model = None
 
-    j_reason = None
+    local, notes = by_model or local, _support_notes(name, fitted, y)
     if too_heavy.any():
         local = dataclasses.replace(local, cov=np.full_like(local.cov, np.nan))
-        j_reason = "the moments have no finite variance"
-        notes.append(
+        notes.insert(
+            0,
             f"The moments needed may not exist: {name}({_show(free, steps.theta, fixed)}) has "
             f"tails too heavy to put a standard error on the sample's "
-            f"{list_names(names, too_heavy)}. "
-            "The estimate may be far off too, as it always lands where the matched moments are "
-            f"finite. {family.advice}"
+            f"{list_names(names, too_heavy)}. The estimate may be far off too, as it always lands "
+            f"where the matched moments are finite. {family.advice}",
         )
-    lowest, highest = fitted.call("support")
-    if y.min() < lowest or y.max() > highest:
-        notes.append(
-            f"The solution leaves the parameter space: the fitted {name} covers {lowest:.6g} to "
-            f"{highest:.6g}, but the data run from {y.min():.6g} to {y.max():.6g}. Their "
-            "likelihood is zero there, so it cannot start a sampler."
-        )
+    details = {"covariance": "model" if by_model else "robust"}
     return conclude(
         plan,
         steps,
         local,
         ParameterLayout(dict.fromkeys(free, 0.0)),
         title=f"Method of moments for {name}",
-        details=details,
+        details=details | ({"fixed": _show([], [], fixed)} if fixed else {}),
         notes=notes,
-        j_reason=j_reason,
+        j_reason="the moments have no finite variance" if too_heavy.any() else None,
     )
+
+
+def _with_covariance(local: LocalFit, covariance: np.ndarray) -> LocalFit | None:
+    """Redo the errors under another covariance of the moments, if that is finite."""
+    if not np.isfinite(covariance).all():
+        return None
+    return LocalFit.from_moments(
+        local.observed, local.fitted, local.jacobian, covariance, local.weights
+    )
+
+
+def _support_notes(name: str, fitted: Law, y: np.ndarray) -> list[str]:
+    lowest, highest = fitted.call("support")
+    if not (y.min() < lowest or y.max() > highest):
+        return []
+    return [
+        f"The solution leaves the parameter space: the fitted {name} covers {lowest:.6g} to "
+        f"{highest:.6g}, but the data run from {y.min():.6g} to {y.max():.6g}. Their "
+        "likelihood is zero there, so it cannot start a sampler."
+    ]
 
 
 def _vary_more(rows: np.ndarray, local: LocalFit) -> bool:
     """Whether the rows' influences on an estimate vary clearly more than `local` expects."""
-    squares = ((rows - local.observed) @ local.sensitivity.T) ** 2 / len(rows)
-    excess = squares.mean(axis=0) - local.cov.diagonal()
-    return bool((excess > 2 * squares.std(axis=0) / np.sqrt(len(rows))).any())
+    squares = (local.sensitivity / np.sqrt(len(rows)) @ (rows - local.observed).T) ** 2
+    excess = squares.mean(axis=1) - local.cov.diagonal()
+    return bool((excess > 2 * squares.std(axis=1) / np.sqrt(len(rows))).any())
 
 
 def _show(names: list[str], values: Any, fixed: Mapping[str, float] | None = None) -> str:
@@ -242,7 +252,7 @@ def _statistics(
         if moments is None:
             orders = list(family.orders[family.mean in fixed :][:n_free])
         else:
-            orders = list(range(1, check_count("moments", moments) + 1))
+            orders = list(range(1, _check_order(moments) + 1))
         return [
             Statistic.power(CENTRAL_LABELS.get(k, f"central moment {k}"), k, centre)
             if k > 1
@@ -259,6 +269,15 @@ def _statistics(
     if not len(moments):
         raise ValueError("moments is empty. Give at least one for each free parameter.")
     return [_statistic(moment, index) for index, moment in enumerate(moments)]
+
+
+def _check_order(moments: Any) -> int:
+    if (order := check_count("moments", moments)) > HIGHEST_ORDER:
+        raise ValueError(
+            f"moments={order} asks for every power up to {order}, and the limit is "
+            f"{HIGHEST_ORDER}. Samples say little of high powers; try 4 or fewer."
+        )
+    return order
 
 
 def _statistic(moment: Any, index: int) -> Statistic:

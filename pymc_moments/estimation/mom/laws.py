@@ -12,6 +12,11 @@ from scipy.integrate import cubature
 MAX_TERMS = 1_000_000  # in a sum over a discrete distribution
 
 
+def raised(x: np.ndarray, order: float) -> np.ndarray:
+    """Return xᵒʳᵈᵉʳ. For small whole orders, multiplying is far faster than NumPy's power."""
+    return raised(x, order - 1) * x if order in range(3, 9) else x**order
+
+
 @dataclass(frozen=True)
 class Statistic:
     """A function of one observation. Those of the form (y − centre)ᵒʳᵈᵉʳ have an order."""
@@ -24,7 +29,7 @@ class Statistic:
     @classmethod
     def power(cls, label: str, order: float, centre: float = 0.0) -> "Statistic":
         """Make the statistic (y − centre)ᵒʳᵈᵉʳ."""
-        return cls(label, lambda y: (y - centre) ** order, order, centre)
+        return cls(label, lambda y: raised(y - centre, order), order, centre)
 
 
 def evaluate(statistics: Sequence[Statistic], y: np.ndarray) -> np.ndarray:
@@ -36,7 +41,7 @@ def evaluate(statistics: Sequence[Statistic], y: np.ndarray) -> np.ndarray:
                 f"The moment {statistic.label} must return one value for each observation, got "
                 f"shape {column.shape} for {len(y)} of them. Do not average."
             )
-    return np.column_stack(columns)
+    return np.array(columns).T  # NumPy reduces contiguous columns several times faster
 
 
 class Law:

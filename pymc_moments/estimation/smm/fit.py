@@ -5,18 +5,27 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import pymc as pm
+from rich.progress import Progress
 
-from pymc_moments.common import RandomSeed, check_choice, check_count, is_auto, progress_bar
+from pymc_moments.common import (
+    RandomSeed,
+    check_choice,
+    check_count,
+    check_fits,
+    is_auto,
+    progress_bar,
+)
 from pymc_moments.estimation.estimate import Estimate
-from pymc_moments.estimation.smm.inference import j_test, linearise
-from pymc_moments.estimation.smm.sources import BareSimulator, SimulatedModel, Source
+from pymc_moments.estimation.inference import LocalFit
+from pymc_moments.estimation.smm.inference import at_bound, checked_fit, j_test, linearise
+from pymc_moments.estimation.smm.replicates import replicated, resampled
+from pymc_moments.estimation.smm.sources import BareSimulator, Fitted, SimulatedModel
 from pymc_moments.numerics.columns import list_names
-from pymc_moments.numerics.distances import euclidean
-from pymc_moments.numerics.smm.intervals import error_factors
-from pymc_moments.numerics.smm.region import choose_starts
+from pymc_moments.numerics.smm.features import Targets
+from pymc_moments.numerics.smm.region import rounded
 from pymc_moments.numerics.smm.search import Effort, Search, Solution
+from pymc_moments.numerics.smm.starts import best_descent, choose_starts
 from pymc_moments.simulation.functions import Catch
 from pymc_moments.simulation.streams import new_key
 from pymc_moments.simulation.workers import sharing_workers
@@ -29,11 +38,10 @@ TITLES = {
 MOST_STATISTICS = 500
 # With the covariance in the objective, the features number the square of the statistics.
 MOST_STATISTICS_WITH_COVARIANCE = 60
-RESAMPLES = 1000
-# Another solution is a rival if it is this many standard errors away, and this near in deviance.
-RIVAL_DISTANCE, RIVAL_DEVIANCE = 4.0, 4.0
-
-type Fitted = BareSimulator | SimulatedModel
+# Each mean, slope and covariance gets at least this many simulations for each replicate.
+RUNS_PER_REPLICATE = 100
+KEPT_MOVING = "the estimate kept moving. Raise max_iter, or use statistics that are nearer normal"
+INTERRUPTED = "it was interrupted, so this is the best point so far, with rough errors"
 
 
 @sharing_workers
@@ -46,7 +54,6 @@ def smm(
     max_iter: int = 30,
     start: Any = None,
     replicates: Sequence[Any] | Mapping[str, Sequence[Any]] | None = None,
-    block_length: int | None = None,
     simulator: Callable[..., Any] | None = None,
     observed: Any = None,
     bounds: Any = None,
@@ -54,7 +61,7 @@ def smm(
     executor: Any = None,
     model: pm.Model | None = None,
     random_seed: RandomSeed = None,
-    progressbar: bool = False,
+    progressbar: bool = True,
 ) -> Estimate:
     """Find the parameters whose simulations match the statistics of the data.
 
@@ -70,7 +77,7 @@ def smm(
     objective : {"moments", "synthetic", "kl"}
         ``"synthetic"`` maximises Wood's N(s; μ(θ), Σ(θ)), which also learns from how the noise
         depends on θ. ``"kl"`` minimises the divergence of that Gaussian from one fitted to
-        `replicates`, or else to bootstrap resamples of the data.
+        `replicates`, or else to block bootstrap resamples of the data's rows.
     n_sim : int or "auto"
         The simulations in μ(θ). They add a share of 1 / n_sim to the variance, which the errors
         include. By default, 500 or more.
@@ -84,8 +91,6 @@ def smm(
     replicates : sequence of data sets, or a dict of them by observed variable, optional
         For ``"kl"``: independent data sets, each like a simulated one, to fit in place of the
         observed.
-    block_length : int, optional
-        For ``"kl"`` on a time series: resample blocks of this many rows, and not single rows.
     simulator, observed, bounds, catch : optional
         To fit ``simulator(rng, *params)`` to data without a model. `bounds` are as for `gmm`, and
         `catch` as for `ABC`.
@@ -100,7 +105,8 @@ def smm(
     -------
     Estimate
         `params` holds the variables that feed the data. `initvals` holds them too, followed by
-        values for the model's other free variables, and has a finite log density.
+        values for the model's other free variables, and has a finite log density. After Ctrl-C it
+        holds the best point so far, and `converged` is false.
 
     Examples
     --------
@@ -113,15 +119,15 @@ def smm(
     >>> with pm.Model():
     ...     mu = pm.Normal("mu", 0, 3)
     ...     y = pmm.ABC("y", simulate, mu, summary=pmm.summaries.mean(), observed=np.ones(25))
-    ...     fit = pmm.smm(random_seed=1)
+    ...     fit = pmm.smm(random_seed=1, progressbar=False)
     >>> print(f"{fit.params['mu']:.1f} ± {fit.std_errors['mu']:.1f}")
     1.0 ± 0.2
     """
     check_choice("objective", objective, TITLES)
     n_starts, max_iter = check_count("n_starts", n_starts), check_count("max_iter", max_iter)
     count = None if is_auto(n_sim) else check_count("n_sim", n_sim)
-    if objective != "kl" and (replicates is not None or block_length is not None):
-        raise ValueError(f"replicates and block_length need objective='kl', not {objective!r}.")
+    if objective != "kl" and replicates is not None:
+        raise ValueError(f"replicates need objective='kl', not {objective!r}.")
     rng = np.random.default_rng(random_seed)
     fitted: Fitted
     if simulator is not None and model is None:
@@ -133,171 +139,109 @@ def smm(
             "Fit either a model, whose priors and likelihoods give the bounds, the data and catch, "
             "or simulator= with observed= and start=."
         )
-    targets = np.concatenate([source.simulation.observed for source in fitted.sources])[None]
-    coarse, fine = _efforts(targets.shape[1], objective != "moments", count, max_iter)
-    if objective == "kl":
-        targets = _replicated(fitted.sources, replicates, block_length, rng)
-    if replicates is not None and count is None:
-        fine = replace(fine, mean=max(fine.mean, 50 * len(targets)))
+    targets = _targets(fitted, objective, replicates, rng)
+    coarse, fine = _efforts(targets, count, max_iter)
     keys = new_key(rng), new_key(rng), new_key(rng)
-    scout = Search(fitted.region, fitted.simulate, targets, keys, coarse)
-    search = replace(scout, effort=fine, with_products=objective != "moments")
     # Far from the data, slopes overflow. Such points count as failures.
     with progress_bar(progressbar) as bar, np.errstate(over="ignore", invalid="ignore"):
-        task = bar.add_task("Simulated moments", total=n_starts + len(fitted.start) + 1, status="")
-        solution, rivals = _solve(fitted, scout, search, n_starts, rng, lambda: bar.advance(task))
-        bar.update(task, total=1, completed=1)
-    n_data_sets = 1 if replicates is None else len(targets)
-    return _conclude(fitted, search, solution, rivals, objective, n_data_sets)
+        watch = _Watch(fitted, bar)
+        search = Search(fitted.region, fitted.simulate, targets, keys, fine, watch)
+        scout = replace(search, targets=Targets(targets.statistics), effort=coarse)
+        try:
+            starts = _starts(fitted, targets, n_starts, rng)
+            solution, rivals = best_descent(scout, search, *starts)
+            watch.best = solution
+            local, n_runs = checked_fit(search, solution, fitted.natural)
+            failure = None if solution.converged else KEPT_MOVING
+        except KeyboardInterrupt:
+            if watch.best is None:
+                raise
+            solution = replace(watch.best, point=rounded(watch.best.point, fitted.region.discrete))
+            runs, rivals, failure = solution.features.sample, [], INTERRUPTED
+            local, n_runs = linearise(solution, fitted.natural, runs, targets), len(runs)
+        watch.show(total=1, completed=1)
+    estimate = _labelled(fitted, solution, rivals, local, objective, failure, fine.mean)
+    if estimate.j_test.reason:
+        return estimate
+    return replace(estimate, j_test=j_test(solution, local.gap, n_runs, estimate.j_test.df))
 
 
-def _efforts(
-    size: int, with_covariance: bool, n_sim: int | None, max_iter: int
-) -> tuple[Effort, Effort]:
-    """Return the simulation counts for exploring and for the final fit of `size` statistics."""
-    most = MOST_STATISTICS_WITH_COVARIANCE if with_covariance else MOST_STATISTICS
-    if size > most:
+class _Watch:
+    """Shows how a search goes, and keeps its best point in case of Ctrl-C."""
+
+    def __init__(self, fitted: Fitted, bar: Progress) -> None:
+        self.best: Solution | None = None
+        self._sources, self._bar = fitted.sources, bar
+        self._task = bar.add_task("Simulated moments", total=None, status="")
+
+    def __call__(self, solution: Solution) -> None:
+        if self.best is None or solution.features.deviance < self.best.features.deviance:
+            self.best = solution
+        self.show()
+
+    def show(self, **fields: Any) -> None:
+        """Update the count of simulations."""
+        spent = sum(source.simulation.n_simulations for source in self._sources)
+        self._bar.update(self._task, status=f"{spent:,} simulations", **fields)
+
+
+def _targets(fitted: Fitted, objective: str, replicates: Any, rng: np.random.Generator) -> Targets:
+    observed = np.concatenate([source.simulation.observed for source in fitted.sources])
+    most = MOST_STATISTICS if objective == "moments" else MOST_STATISTICS_WITH_COVARIANCE
+    if len(observed) > most:
         raise ValueError(
-            f"There are {size} statistics, and this objective handles at most {most}. Pass a "
-            "summary that returns fewer."
+            f"There are {len(observed)} statistics, and objective={objective!r} handles at most "
+            f"{most}. Pass a summary that returns fewer."
         )
-    slope = max(500, min(5 * size**2, 5000) if with_covariance else 10 * size)
-    coarse = Effort(50, 50, max(150, 4 * size), min(max_iter, 20))
-    return coarse, Effort(n_sim or slope, slope, max(2000, 20 * size), max_iter)
-
-
-def _replicated(
-    sources: list[Source], replicates: Any, block_length: int | None, rng: np.random.Generator
-) -> np.ndarray:
-    """Return the statistics of the user's replicates, or of resamples centred on the data."""
+    if objective != "kl":
+        return Targets(observed[None], with_products=objective == "synthetic")
     if replicates is None:
-        length = check_count("block_length", 1 if block_length is None else block_length)
-        return np.concatenate([_resampled(source, length, rng) for source in sources], axis=1)
-    if block_length is not None:
-        raise ValueError("block_length is for resampling the data. With replicates, leave it out.")
-    names = [source.name for source in sources]
-    given = replicates if isinstance(replicates, Mapping) else {names[0]: replicates}
-    given = {n: x.to_numpy() if isinstance(x, pd.DataFrame) else x for n, x in given.items()}
-    if set(given) != set(names) or len(counts := {*map(len, given.values())}) > 1 or 0 in counts:
-        raise ValueError(
-            f"replicates needs the same number of data sets, at least one, for each of {names}."
-        )
-    parts = []
-    for source in sources:
-        rows = [source.summarise(data) for data in given[source.name]]
-        shape = source.simulation.observed.shape
-        if any(row.shape != shape or not np.isfinite(row).all() for row in rows):
-            raise ValueError(
-                f"Each replicate of {source.name!r} must give {shape[0]} finite statistics, as the "
-                "observed data do. The replicates go along the first axis."
-            )
-        parts.append(np.array(rows))
-    return np.concatenate(parts, axis=1)
+        resamples = [resampled(source, rng) for source in fitted.sources]
+        return Targets(np.concatenate(resamples, axis=1), with_products=True)
+    statistics = replicated(fitted.sources, replicates)
+    return Targets(statistics, len(statistics), with_products=True)
 
 
-def _resampled(source: Source, length: int, rng: np.random.Generator) -> np.ndarray:
-    """Return the statistics of circular block resamples of the data's rows."""
-    data, observed = source.data, source.simulation.observed
-    size = len(data) if isinstance(data, np.ndarray | pd.Series | pd.DataFrame) and data.ndim else 0
-    if size < 5 * length or source.simulation.functions.summary is None:
-        raise ValueError(
-            f"Resampling {source.name!r} needs a summary and at least five blocks of {length} "
-            f"rows; it has {size} rows. Pass replicates=, or use objective='synthetic'."
-        )
-    firsts = rng.integers(size, size=(RESAMPLES, -(-size // length), 1))
-    rows = (((first + np.arange(length)).ravel()[:size]) % size for first in firsts)
-    runs = np.array([source.summarise(data.take(chosen, axis=0)) for chosen in rows])
-    if not np.isfinite(runs).all():
-        raise ValueError(
-            f"Some resamples of {source.name!r} have statistics that are not finite. Pass "
-            "replicates=, or use objective='synthetic'."
-        )
-    return runs - runs.mean(axis=0) + observed
+def _efforts(targets: Targets, n_sim: int | None, max_iter: int) -> tuple[Effort, Effort]:
+    """Return the simulation counts for exploring and for the final fit."""
+    size, least = len(targets.mean), RUNS_PER_REPLICATE * targets.n_data_sets
+    slope = max(500, least, min(5 * size**2, 5000) if targets.with_products else 10 * size)
+    fine = Effort(n_sim or slope, slope, max(2000, least, 20 * size), max_iter)
+    remedy = "Lower n_sim, or join replicates into fewer, larger data sets."
+    check_fits(max(fine.mean, fine.covariance) * size, "The simulations at one point", remedy)
+    return Effort(50, 50, max(150, 4 * size), min(max_iter, 20)), fine
 
 
-def _solve(
-    fitted: Fitted,
-    scout: Search,
-    search: Search,
-    n_starts: int,
-    rng: np.random.Generator,
-    tick: Callable[[], None],
-) -> tuple[Solution, list[Solution]]:
-    """Descend cheaply from every start, and carefully from the best. Return it with its rivals."""
+def _starts(
+    fitted: Fitted, targets: Targets, count: int, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the user's start followed by chosen ones, and the spread of the points near them."""
 
     def simulate_once(points: np.ndarray) -> np.ndarray:
         return fitted.simulate(points, new_key(rng), 1)
 
-    def deviance(solution: Solution) -> float:
-        return solution.features.deviance(search.targets)
-
-    region = fitted.region
-    starts, spread = choose_starts(
-        region, simulate_once, search.targets.mean(axis=0), n_starts, rng
-    )
-    _check_noise(simulate_once, np.vstack([starts, region.candidates[:30]]))
-    found: list[Solution] = []
-    for point in np.vstack([fitted.start, starts]):
-        if solution := scout.descend(point, np.diag(spread / 3), found):
-            found.append(solution)
-        tick()
-    found.sort(key=deviance)
-    polished: list[Solution] = []
-    for solution in found:
-        # The cheap deviances are noisy, so near misses get a careful look too.
-        is_near_miss = deviance(solution) < deviance(found[0]) + 3 * RIVAL_DEVIANCE
-        is_new = all(other.distance(solution.point) > RIVAL_DISTANCE for other in polished)
-        if not polished or (is_near_miss and is_new and solution.is_isolated):
-            better = search.polish(solution, polished)
-            polished += [better] if better else []
-    if not polished:
-        raise ValueError(
-            "Too many simulations failed near every start to estimate the covariance of the "
-            "statistics. Make the simulator fail less often, or pass a better start=."
-        )
-    best, *others = sorted(polished, key=deviance)
-    rivals = [
-        other
-        for other in others
-        if other.is_isolated
-        and best.is_isolated
-        and deviance(other) < deviance(best) + RIVAL_DEVIANCE
-        and best.distance(other.point) > RIVAL_DISTANCE
-    ]
-    return search.rounded(best), rivals
-
-
-def _check_noise(simulate_once: Callable[[np.ndarray], np.ndarray], points: np.ndarray) -> None:
+    starts, spread = choose_starts(fitted.region, simulate_once, targets.mean, count, rng)
+    points = np.vstack([starts, fitted.region.candidates[:30]])
     first = simulate_once(points)
     if np.isfinite(first).any() and np.array_equal(first, simulate_once(points), equal_nan=True):
         raise ValueError(
             "The simulated statistics have no noise, so they cannot be weighted and the estimates "
             "would have no errors. Add observation noise, drawn from rng, to the simulator."
         )
+    return np.vstack([fitted.start, starts]), spread
 
 
-def _conclude(
+def _labelled(
     fitted: Fitted,
-    search: Search,
     solution: Solution,
     rivals: list[Solution],
+    local: LocalFit,
     objective: str,
-    n_data_sets: int,
+    failure: str | None,
+    n_sim: int,
 ) -> Estimate:
-    """Work out the errors, check the fit and label it."""
+    """Name the parameters and statistics, and say what limits the fit."""
     features, point, labels = solution.features, solution.point, fitted.labels
-    runs = search.usable_runs(point, features)
-    runs = runs if len(runs) else features.sample
-    observed, noise = search.targets.mean(axis=0), 1 / n_data_sets + 1 / len(runs)
-
-    def of_parameters(at: Solution) -> np.ndarray:
-        probes = fitted.natural(at.slopes.probes.reshape(-1, len(point)))
-        return at.slopes.along_axes(probes.reshape(2, len(point), -1))
-
-    local = linearise(solution, of_parameters(solution), observed, runs.mean(axis=0), noise)
-    errors = local.std_errors / np.sqrt(noise * n_data_sets)
-    factors = error_factors(search, solution, of_parameters, errors, n_data_sets)
-    local = replace(local, cov=local.cov * np.outer(factors, factors))
     names = [
         f"{source.name}: {name}" if len(fitted.sources) > 1 else name
         for source in fitted.sources
@@ -305,7 +249,7 @@ def _conclude(
     ]
     is_chosen = [source.is_chosen for source in fitted.sources for _ in source.simulation.names]
     notes = []
-    if (missed := features.constant & (features.mean != observed)).any():
+    if (missed := features.constant & (features.mean != local.observed)).any():
         notes.append(
             f"The statistics {list_names(names, missed)} never vary in simulations at the "
             "estimate, yet differ from the data's, so the errors do not hold. Change the model, "
@@ -319,48 +263,23 @@ def _conclude(
             "Add statistics or bounds that tell them apart."
         )
     simulations = [source.simulation for source in fitted.sources]
-    details: dict[str, Any] = {"n_sim": search.effort.mean}
+    details: dict[str, Any] = {"n_sim": n_sim}
     details["simulations"] = sum(simulation.n_simulations for simulation in simulations)
     if n_failed := sum(simulation.n_failed for simulation in simulations):
         details["failed simulations"] = n_failed
     if features.share < 1:
         details["failed or collapsed at the estimate"] = f"{1 - features.share:.1%}"
-    estimate = Estimate.from_fit(
+    return Estimate.from_fit(
         local,
         title=TITLES[objective],
-        params=pd.Series(
-            fitted.natural(point[None])[0], pd.Index(labels, tupleize_cols=False), name="estimate"
-        ),
+        params=fitted.natural(point[None])[0],
+        labels=labels,
         moment_names=names,
         initvals=fitted.initvals(point),
-        failure=None
-        if solution.converged
-        else "the estimate kept moving. Raise max_iter, or use statistics that are nearer normal",
+        failure=failure,
         j_reason=None if objective == "moments" else "it belongs to objective='moments'",
-        at_bound=_at_bound(fitted, search, solution) & ~local.unidentified,
+        at_bound=at_bound(fitted.region, solution, fitted.natural) & ~local.unidentified,
         redundant=~features.weights.used & np.array(is_chosen),
         details=details,
         notes=notes,
     )
-    if estimate.j_test.reason:
-        return estimate
-    return replace(estimate, j_test=j_test(solution, local.gap, len(runs), estimate.j_test.df))
-
-
-def _at_bound(fitted: Fitted, search: Search, solution: Solution) -> np.ndarray:
-    """Mark the reported parameters that cannot move a fiftieth of their error in some direction."""
-    region, point = search.region, solution.point
-    errors = euclidean(solution.axes)
-    moves = np.diag(np.where(region.discrete, 0.0, errors / 50))
-    here, at_bound = fitted.natural(point[None])[0], np.zeros(len(fitted.labels), bool)
-    scale = np.zeros(len(here))
-    changes = []
-    for move in moves:
-        sides = np.array([point + move, point - move])
-        allowed = region.allows(sides)
-        change = np.abs(fitted.natural(sides[allowed][:1]) - here).sum(axis=0)
-        scale = np.maximum(scale, change)
-        changes += [] if allowed.all() else [change]
-    for change in changes:
-        at_bound |= change > 0.5 * scale
-    return at_bound

@@ -8,7 +8,10 @@ import numpy as np
 from pymc_moments.estimation.inference import ChiSquaredTest, LocalFit
 from pymc_moments.numerics.distances import euclidean
 from pymc_moments.numerics.gmm.weights import DenseWeights
-from pymc_moments.numerics.smm.search import Solution
+from pymc_moments.numerics.smm.features import Targets
+from pymc_moments.numerics.smm.intervals import error_factors
+from pymc_moments.numerics.smm.region import Natural, Region
+from pymc_moments.numerics.smm.search import Search, Solution
 
 # A p-value is extrapolated once fewer than this many simulated statistics exceed the observed.
 TAIL_COUNT = 20
@@ -55,24 +58,16 @@ def j_test(solution: Solution, gap: np.ndarray, n_sim: int, df: int) -> Simulate
     return SimulatedTest(statistic, df, tail=upper_tail(statistic, held_out / (1 + 1 / n)))
 
 
-def linearise(
-    solution: Solution,
-    of_parameters: np.ndarray,
-    observed: np.ndarray,
-    fitted: np.ndarray,
-    noise: float,
-) -> LocalFit:
+def linearise(solution: Solution, natural: Natural, runs: np.ndarray, targets: Targets) -> LocalFit:
     """Work out the errors along the search's axes, and carry them to the reported parameters.
 
-    Parameters
-    ----------
-    of_parameters : (parameters, axes) array
-        How the reported parameters change along each axis. A simplex has more than its axes.
-    noise : float
-        The variance of ``observed - fitted``, in units of one data set's.
+    `runs` are the simulations whose mean was fitted.
     """
     features, slopes = solution.features, solution.slopes
     resolved, n = slopes.resolved, len(features.sample)
+    observed, fitted = targets.mean, runs.mean(axis=0)
+    # The variance of observed less fitted, in units of one data set's.
+    noise = 1 / targets.n_data_sets + 1 / len(runs)
     covariance = noise * features.covariance
     weights = DenseWeights(features.weights.root / np.sqrt(noise))
     local = LocalFit.from_moments(
@@ -80,13 +75,14 @@ def linearise(
     )
     # The step that the search would take for each simulated data set gives the sandwich.
     steps = slopes.directions[:, resolved] / slopes.strengths[resolved]
+    of_parameters = slopes.response_of(natural)
     moves = of_parameters[:, resolved]
     draws = features.project(features.sample, steps) @ moves.T
     # Estimated weights look more efficient than they are.
     spare = max(weights.rank - int(resolved.sum()), 0)
     optimism = (n - 1) * (n - 2) / ((n - 1 - spare) * (n - 2 - spare))
     cov = noise * optimism * np.atleast_2d(np.cov(draws, rowvar=False))
-    sensitivity = moves @ features.weights.pull_back(steps[: weights.rank]).T
+    sensitivity = features.unit * moves @ features.weights.pull_back(steps[: weights.rank]).T
 
     scale = euclidean(moves)
     unidentified = euclidean(of_parameters[:, ~resolved]) > 0.5 * scale
@@ -103,3 +99,25 @@ def linearise(
         sensitivity=sensitivity,
         cov=cov,
     )
+
+
+def checked_fit(search: Search, solution: Solution, natural: Natural) -> tuple[LocalFit, int]:
+    """Linearise, and check the errors at their intervals' ends. Also count the runs in the mean."""
+    runs = search.usable_runs(solution.point, solution.features)
+    runs = runs if len(runs) else solution.features.sample
+    local = linearise(solution, natural, runs, search.targets)
+    errors = local.std_errors / np.sqrt(1 + search.targets.n_data_sets / len(runs))
+    factors = error_factors(search, solution, natural, errors)
+    return replace(local, cov=local.cov * np.outer(factors, factors)), len(runs)
+
+
+def at_bound(region: Region, solution: Solution, natural: Natural) -> np.ndarray:
+    """Mark the reported parameters that cannot move a fiftieth of their error in some direction."""
+    point, here = solution.point, natural(solution.point[None])[0]
+    changes, blocked = [], []
+    for move in np.diag(np.where(region.discrete, 0.0, euclidean(solution.axes) / 50)):
+        sides = np.array([point + move, point - move])
+        allowed = region.allows(sides)
+        changes.append(np.abs(natural(sides[allowed][:1]) - here).sum(axis=0))
+        blocked.append(not allowed.all())
+    return (np.array(changes)[blocked] > 0.5 * np.max(changes, axis=0)).any(axis=0)

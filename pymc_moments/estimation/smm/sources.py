@@ -9,6 +9,7 @@ import pandas as pd
 import pymc as pm
 from pytensor.graph import Variable, ancestors
 
+from pymc_moments.common import check_fits
 from pymc_moments.estimation.inputs import ParameterLayout
 from pymc_moments.model import graph
 from pymc_moments.model.chart import Chart
@@ -16,7 +17,7 @@ from pymc_moments.model.definition import Definition, as_array
 from pymc_moments.model.ordinary import OrdinarySimulator, inputs_of
 from pymc_moments.model.problem import Problem
 from pymc_moments.numerics.columns import list_names
-from pymc_moments.numerics.smm.region import Region
+from pymc_moments.numerics.smm.region import Region, rounded
 from pymc_moments.population.groups import PriorCover, whole_group
 from pymc_moments.simulation.functions import Catch, UserFunctions
 from pymc_moments.simulation.layout import element_names
@@ -193,8 +194,7 @@ class SimulatedModel:
             rows = rows[(np.abs(rows - default)[:, bounded] < 15).all(axis=1)]
         self._backgrounds = rows if len(chart.coordinates) < problem.space.size else rows[:1]
         discrete = problem.space.discrete[chart.coordinates]
-        points = chart.from_space(rows)
-        points = np.where(discrete, np.floor(points + 0.5), points)
+        points = rounded(chart.from_space(rows), discrete)
         points = points[((points > chart.lower) & (points < chart.upper)).all(axis=1)][:count]
         if len(points) < 2:
             raise ValueError(
@@ -244,7 +244,7 @@ class SimulatedModel:
         for name, value in start.items():
             values[name] = np.broadcast_to(value, values[name].shape)
         point = self.chart.from_space(self.problem.points(values, rng))
-        point = np.where(self.region.discrete, np.floor(point + 0.5), point)
+        point = rounded(point, self.region.discrete)
         if not self.region.allows(point)[0]:
             raise ValueError(f"start={start!r} must lie strictly inside the priors' support.")
         return point
@@ -267,6 +267,8 @@ class SimulatedModel:
         is_chosen = summary is not None
         if not is_chosen:
             size = len(region.lower)
+            what = f"The default statistics of {rv.name!r}"
+            check_fits((4 * size + 10) * simulator.data.size, what, "Pass a summary of your own.")
             # Near the middle of the priors, a link function leaves the regressors recognisable.
             near = region.centre + 0.1 * (region.candidates[: 4 * size + 10] - region.centre).clip(
                 -2 * region.spread, 2 * region.spread
@@ -314,6 +316,9 @@ class SimulatedModel:
         values = self.chart.values(rows[[self.problem.log_density(rows).argmax()]])
         names = dict.fromkeys([*(rv.name for rv in self._estimated), *values])
         return {name: values[name][0] for name in names}
+
+
+type Fitted = BareSimulator | SimulatedModel
 
 
 def _by_name(summary: Any, names: list[str]) -> dict[str, Any]:

@@ -12,6 +12,8 @@ from pymc_moments.numerics.gmm.covariance import CovarianceRule, FactoredCovaria
 type ArrayFunction = Callable[[np.ndarray], np.ndarray]
 
 SMALLEST_STEP = 1e-11  # relative to the parameter, below which rounding takes over
+# A finite difference moves the means by about this share of the rows' spread.
+RESOLUTION, SINGLE_RESOLUTION = 1e-7, 1e-3
 
 
 class _Jacobian(NamedTuple):
@@ -25,7 +27,7 @@ class Conditions:
     """A function that returns one row of moments for each observation.
 
     Subclasses change what the function returns (its *values*), and how the rows and their means
-    follow from that. `derivative`, if given, returns the Jacobian of the means.
+    follow from that. `derivative`, if set, returns the Jacobian of the means.
     """
 
     is_linear = False
@@ -36,16 +38,14 @@ class Conditions:
         n_rows: int,
         lower: np.ndarray,
         upper: np.ndarray,
-        derivative: ArrayFunction | None = None,
-        resolution: float = 1e-7,
+        resolution: float = RESOLUTION,
     ) -> None:
         self.function = function
         self.n_rows = n_rows
         self.lower, self.upper = lower, upper
-        self.derivative = derivative
-        # A finite difference moves the means by about this share of the rows' spread.
+        self.derivative: ArrayFunction | None = None
         self.resolution = resolution
-        self.slack = 10.0  # the factor by which it may miss that
+        self.slack = 10.0  # the factor by which a difference may miss the resolution
         self.has_jumps = False
         self.steps = np.zeros(len(lower))
         self._last: tuple[bytes, np.ndarray, np.ndarray] | None = None
@@ -265,7 +265,16 @@ class Conditions:
 class Instrumented(Conditions):
     """Residuals (rows, equations) times instruments, kept apart to save forming their product."""
 
-    instruments: np.ndarray
+    def __init__(
+        self,
+        function: ArrayFunction,
+        instruments: np.ndarray,
+        lower: np.ndarray,
+        upper: np.ndarray,
+        resolution: float = RESOLUTION,
+    ) -> None:
+        super().__init__(function, len(instruments), lower, upper, resolution)
+        self.instruments = instruments
 
     @cached_property
     def gram(self) -> np.ndarray:
@@ -296,7 +305,7 @@ class Instrumented(Conditions):
         if rule.kind != "homoskedastic":
             return super().covariance_of(values, rule)
         matrix = np.kron(values.T @ values / self.n_rows, self.gram)
-        return FactoredCovariance(np.eye(len(matrix)), matrix, self.n_rows)
+        return FactoredCovariance.of(matrix, self.n_rows)
 
     def _combiner(self, direction: np.ndarray) -> ArrayFunction:
         combined = self.instruments @ direction.reshape(-1, self.instruments.shape[1]).T
@@ -306,16 +315,15 @@ class Instrumented(Conditions):
 class Separable(Conditions):
     """Fixed statistics of each observation, less the expectations that the function returns."""
 
-    statistics: np.ndarray
-
-    @cached_property
-    def observed(self) -> np.ndarray:
-        """The means of the statistics."""
-        return column_means(self.statistics)
-
-    @cached_property
-    def _sd(self) -> np.ndarray:
-        return column_rms(self.statistics - self.observed)
+    def __init__(
+        self, function: ArrayFunction, statistics: np.ndarray, lower: np.ndarray, upper: np.ndarray
+    ) -> None:
+        super().__init__(function, len(statistics), lower, upper)
+        self.statistics, self.observed = statistics, column_means(statistics)
+        # Centred rows are the same at every parameter value, so they are multiplied out once.
+        centred = statistics - self.observed
+        self._covariance = centred.T @ centred / self.n_rows
+        self.sd = np.sqrt(self._covariance.diagonal())
 
     def mean_of(self, values: np.ndarray) -> np.ndarray:
         """Return observed less expected."""
@@ -331,7 +339,11 @@ class Separable(Conditions):
 
     def spread_of(self, values: np.ndarray) -> np.ndarray:
         """Return the typical size of each moment in a row."""
-        return np.hypot(self._sd, self.mean_of(values))
+        return np.hypot(self.sd, self.mean_of(values))
+
+    def covariance_of(self, values: np.ndarray, rule: CovarianceRule) -> FactoredCovariance:
+        """Return the covariance of the mean moments, for independent rows."""
+        return FactoredCovariance.of(self._covariance, self.n_rows)
 
     def jumps_between(self, first: np.ndarray, second: np.ndarray) -> bool:
         """Say no: expectations are continuous in a distribution's parameters."""

@@ -29,6 +29,11 @@ class FactoredCovariance:
     divisor: float
     bandwidth: float | None = None
 
+    @classmethod
+    def of(cls, matrix: np.ndarray, divisor: float) -> Self:
+        """Wrap a matrix that is already formed."""
+        return cls(np.eye(len(matrix)), matrix, divisor)
+
     def __matmul__(self, other: np.ndarray) -> np.ndarray:
         return self.left.T @ (self.right @ other) / self.divisor
 
@@ -73,7 +78,7 @@ def smooth(rows: np.ndarray, weights: np.ndarray) -> np.ndarray:
     return smoothed
 
 
-def andrews_bandwidth(rows: np.ndarray, kernel: str, standardise: bool) -> float:
+def andrews_bandwidth(rows: np.ndarray, kernel: str, standardize: bool) -> float:
     """Choose a bandwidth from an AR(1) fit to each column (Andrews, 1991).
 
     The published rule weights columns by their variance squared, so it depends on their units
@@ -85,7 +90,7 @@ def andrews_bandwidth(rows: np.ndarray, kernel: str, standardise: bool) -> float
     autocovariance = np.einsum("ij,ij->j", now, before) / len(now) - mean_now * mean_before
     slope = autocovariance * reciprocal(variance)
     noise = column_rms(now) ** 2 - mean_now**2 - slope * autocovariance
-    if standardise:
+    if standardize:
         noise = noise * reciprocal(variance)
     if not (noise > 0).any():
         return 0.0
@@ -185,7 +190,7 @@ class CovarianceRule:
             rows, colour = prewhiten(rows)
         bandwidth = self.bandwidth
         if isinstance(bandwidth, str):
-            bandwidth = andrews_bandwidth(rows, self.kernel, standardise=bandwidth == "auto")
+            bandwidth = andrews_bandwidth(rows, self.kernel, standardize=bandwidth == "auto")
         if self.prewhite:
             rows = rows @ colour
         smoothed = smooth(rows, lag_weights(self.kernel, bandwidth, len(rows)))

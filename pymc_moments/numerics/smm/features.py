@@ -1,10 +1,12 @@
 """Turning simulated statistics into standardised features, whose mean an estimator matches."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import numpy as np
 
+from pymc_moments.numerics.columns import column_means
 from pymc_moments.numerics.distances import MAD_TO_SD
 from pymc_moments.numerics.gmm.weights import DenseWeights
 from pymc_moments.numerics.synthetic import mean_and_covariance
@@ -37,6 +39,30 @@ def collapse_floors(statistics: np.ndarray, observed: np.ndarray) -> np.ndarray:
 
 
 @dataclass(frozen=True)
+class Targets:
+    """What simulations are to match.
+
+    Attributes
+    ----------
+    statistics : ndarray of shape (rows, statistics)
+        Those of the data, or of each replicate or resample.
+    n_data_sets : int
+        How many independent data sets the rows are worth.
+    with_products : bool
+        Whether the covariance is matched as well as the mean.
+    """
+
+    statistics: np.ndarray
+    n_data_sets: int = 1
+    with_products: bool = False
+
+    @cached_property
+    def mean(self) -> np.ndarray:
+        """The observed statistics."""
+        return self.statistics.mean(axis=0)
+
+
+@dataclass(frozen=True)
 class Features:
     """The statistics, whitened by their mean and covariance at one parameter value.
 
@@ -53,6 +79,8 @@ class Features:
         The runs that gave the mean and covariance.
     share : float
         The share of all runs that `sample` holds.
+    targets : Targets
+        What is matched. Features are in standard errors of the targets' mean.
     """
 
     mean: np.ndarray
@@ -63,12 +91,12 @@ class Features:
     constant: np.ndarray
     sample: np.ndarray
     share: float
-    with_products: bool
+    targets: Targets
 
     @classmethod
-    def fit(cls, runs: np.ndarray, observed: np.ndarray, with_products: bool) -> Self | None:
+    def fit(cls, runs: np.ndarray, targets: Targets) -> Self | None:
         """Learn the features from (runs, statistics), or return None if too few runs are usable."""
-        sample = runs[~np.isnan(runs[:, 0])]
+        sample, observed = runs[~np.isnan(runs[:, 0])], targets.mean
         if len(sample) < len(observed) + 5:
             return None
         floors, ceilings = collapse_floors(sample, observed), -collapse_floors(-sample, -observed)
@@ -83,9 +111,7 @@ class Features:
         if not np.isfinite(covariance).all() or not covariance.any():
             return None
         weights, share = DenseWeights.from_covariance(covariance), len(sample) / len(runs)
-        return cls(
-            mean, covariance, weights, floors, ceilings, constant, sample, share, with_products
-        )
+        return cls(mean, covariance, weights, floors, ceilings, constant, sample, share, targets)
 
     def usable(self, runs: np.ndarray) -> np.ndarray:
         """Mark the runs that neither failed nor collapsed."""
@@ -97,25 +123,36 @@ class Features:
 
     def average(self, runs: np.ndarray) -> np.ndarray:
         """Return the mean features of some runs."""
-        white = self.whiten(runs)
-        if not self.with_products:
-            return white.mean(axis=0)
-        products = white.T @ white / (len(white) * np.sqrt(2))
-        return np.concatenate([white.mean(axis=0), products.ravel()])
+        means = self.whiten(column_means(runs))
+        if self.targets.with_products:
+            white = self.whiten(runs)
+            means = np.append(means, white.T @ white / (len(white) * np.sqrt(2)))
+        return self.unit * means
+
+    @cached_property
+    def goal(self) -> np.ndarray:
+        """The mean features of the targets."""
+        return self.average(self.targets.statistics)
+
+    @property
+    def unit(self) -> float:
+        """One data set's standard deviation, in standard errors of the targets' mean."""
+        return self.targets.n_data_sets**0.5
 
     def project(self, runs: np.ndarray, directions: np.ndarray) -> np.ndarray:
         """Return each run's features times (features, directions), without forming the features."""
         white = self.whiten(runs)
         size = white.shape[1]
         projected = white @ directions[:size]
-        if self.with_products:
+        if self.targets.with_products:
             for index, form in enumerate(directions[size:].T):
                 projected[:, index] += np.vecdot(white @ form.reshape(size, size), white) / 2**0.5
-        return projected
+        return self.unit * projected
 
-    def deviance(self, targets: np.ndarray) -> float:
-        """Return the mean of -2 log synthetic likelihood over the targets, to rank solutions."""
+    @cached_property
+    def deviance(self) -> float:
+        """The mean of -2 log synthetic likelihood over the targets, which ranks solutions."""
         root = self.weights.root[:, self.weights.used]
         log_volume = -2 * np.log(root.diagonal() / np.sqrt(2 * np.pi)).sum()
-        distance = (self.whiten(targets) ** 2).sum(axis=1).mean()
+        distance = (self.whiten(self.targets.statistics) ** 2).sum(axis=1).mean()
         return float(distance + log_volume - 2 * np.log(self.share))

@@ -5,13 +5,12 @@ change within a few errors, its intervals miss too often. As in Wilson's interva
 each end is judged here by simulations at that end: how often would they give this estimate?
 """
 
-from collections.abc import Callable
-
 import numpy as np
 from scipy import optimize, special
 
 from pymc_moments.numerics.columns import reciprocal
 from pymc_moments.numerics.distances import euclidean
+from pymc_moments.numerics.smm.region import Natural
 from pymc_moments.numerics.smm.search import Search, Solution
 
 OUTSIDE = 0.05
@@ -34,7 +33,7 @@ def normal_score(z: float, skewness: float) -> float:
     return float(6 / skewness * (np.cbrt(1 + skewness * z / 2) - 1) + skewness / 6)
 
 
-def surprise(fitted: np.ndarray, end: Solution, response: np.ndarray, n_data_sets: int) -> float:
+def surprise(fitted: np.ndarray, end: Solution, response: np.ndarray) -> float:
     """Return the normal score of the mean of the `fitted` runs among those simulated at an end.
 
     Both are reduced to the step that the estimator would take in one parameter, which has this
@@ -48,8 +47,8 @@ def surprise(fitted: np.ndarray, end: Solution, response: np.ndarray, n_data_set
         return np.nan
     draws = (draws - (mean := draws.mean())) / (sd := draws.std())
     z = (features.average(fitted) @ step - mean) / sd
-    skewness = np.clip(np.mean(draws**3) / np.sqrt(n_data_sets), -MOST_SKEW, MOST_SKEW)
-    return normal_score(z * np.sqrt(n_data_sets), skewness)
+    skewness = np.clip(np.mean(draws**3) / features.unit, -MOST_SKEW, MOST_SKEW)
+    return normal_score(z * features.unit, skewness)
 
 
 def half_width(sides: list[dict[float, float]]) -> float:
@@ -73,22 +72,16 @@ def half_width(sides: list[dict[float, float]]) -> float:
 def error_factors(
     search: Search,
     solution: Solution,
-    of_parameters: Callable[[Solution], np.ndarray],
+    natural: Natural,
     errors: np.ndarray,
-    n_data_sets: int,
 ) -> np.ndarray:
     """Return the factor by which to widen the sandwich error of each reported parameter.
 
-    Parameters
-    ----------
-    of_parameters : callable
-        Gives the change in the reported parameters (rows) along each axis of a solution.
-    errors : ndarray
-        The sandwich errors without the noise of the simulated mean.
+    `errors` are those errors without the noise of the simulated mean.
     """
     slopes, errors = solution.slopes, np.nan_to_num(errors)
     inverse = reciprocal(slopes.strengths * slopes.resolved)
-    moves = of_parameters(solution) * inverse
+    moves = slopes.response_of(natural) * inverse
     # Each column raises one parameter by its standard error, with the others refitted.
     lengths = reciprocal(euclidean(moves))
     profiles = (moves * lengths[:, None] * inverse).T * (lengths * errors)
@@ -98,7 +91,7 @@ def error_factors(
     def implied_error(index: int, distance: float) -> float:
         point = solution.point + distance * slopes.axes @ profiles[:, index]
         end = search.measured(point, solution.axes)
-        z = surprise(fitted, end, of_parameters(end)[index], n_data_sets) if end else np.nan
+        z = surprise(fitted, end, end.slopes.response_of(natural)[index]) if end else np.nan
         # Past a bound, or where runs fail, the error at the estimate is all there is to go by.
         return 1.0 if np.isnan(z) else 1 / max(-z / distance, 1 / LARGEST_FACTOR)
 

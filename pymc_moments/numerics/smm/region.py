@@ -1,4 +1,4 @@
-"""Where a search by simulation may go, and where it starts."""
+"""Where a search by simulation may go."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,6 +12,8 @@ from pymc_moments.numerics.distances import euclidean, robust_scale
 # Takes (rows, coordinates), a key and the repeats of each row. Returns (runs, statistics), with
 # NaN for failed runs. The same key gives the same random numbers.
 type Simulate = Callable[[np.ndarray, int, int], np.ndarray]
+# Takes (rows, coordinates) to the reported parameters, of which a simplex has one more.
+type Natural = Callable[[np.ndarray], np.ndarray]
 
 # An estimate stays this many standard errors inside a bound, where every transform is finite.
 MARGIN = 1e-3
@@ -19,8 +21,11 @@ MARGIN = 1e-3
 REACH = 3.0
 # Without a prior, the scale of a parameter may be so many times that of its start.
 UNSCALED_REACH = 1e8
-# The share of a round of single simulations that the next round is drawn around.
-ELITE = 0.15
+
+
+def rounded(points: np.ndarray, discrete: np.ndarray) -> np.ndarray:
+    """Round the coordinates that stand for integers."""
+    return np.where(discrete, np.floor(points + 0.5), points)
 
 
 @dataclass(frozen=True)
@@ -51,9 +56,8 @@ class Region:
     def allows(self, points: np.ndarray) -> np.ndarray:
         """Mark the rows that may be simulated."""
         within = (points > self.lower) & (points < self.upper)
-        allowed = (within | (self.discrete & (points == points.clip(self.lower, self.upper)))).all(
-            1
-        )
+        within |= self.discrete & (points == points.clip(self.lower, self.upper))
+        allowed = within.all(axis=1)
         if allowed.any():
             allowed[allowed] = self.supports(points[allowed])
         return allowed
@@ -129,46 +133,3 @@ class Region:
             trials = np.vstack([best, trials[self.allows(trials)]])
             best = trials[euclidean((trials - point) @ design.T - wanted).argmin()]
         return best
-
-
-def choose_starts(
-    region: Region,
-    simulate: Callable[[np.ndarray], np.ndarray],
-    observed: np.ndarray,
-    count: int,
-    rng: np.random.Generator,
-) -> tuple[np.ndarray, np.ndarray]:
-    """Return promising starts that lie far apart, and the spread of the points they came from.
-
-    `simulate` gives one run for each row. Each round keeps the points whose runs came nearest to
-    the data, and scatters the next around them.
-    """
-    points = region.candidates
-    runs, size = simulate(points), len(points)
-    if np.isnan(runs).all():
-        raise ValueError(
-            f"All {size} simulations failed, at values from all over the priors or around the "
-            "start. Check that the simulator and the summary return finite numbers."
-        )
-    for remaining in (2, 1, 0):
-        succeeded = ~np.isnan(runs[:, 0])
-        points, runs = points[succeeded], runs[succeeded]
-        with np.errstate(over="ignore"):
-            distances = euclidean((runs - observed) / robust_scale(runs, observed))
-        nearest = np.argsort(distances)[: max(int(ELITE * size), 1)]
-        points, runs = points[nearest], runs[nearest]
-        spread = np.maximum(
-            points.std(axis=0), 1e-3 * region.spread * (np.ptp(points, axis=0) == 0)
-        )
-        if remaining:
-            parent, first, second = points[rng.integers(len(points), size=(3, size // 2))]
-            jitter = 0.1 * spread * rng.standard_normal(parent.shape)
-            new = parent + rng.random((len(parent), 1)) * (first - second) + jitter
-            if len(new := new[region.allows(new)]):
-                points, runs = np.vstack([points, new]), np.vstack([runs, simulate(new)])
-    scaled = points[: max(len(points) // 2, count)] / spread
-    chosen, clearance = [0], euclidean(scaled - scaled[0])
-    while len(chosen) < count and clearance.any():
-        chosen.append(int(clearance.argmax()))
-        clearance = np.minimum(clearance, euclidean(scaled - scaled[chosen[-1]]))
-    return points[chosen], spread

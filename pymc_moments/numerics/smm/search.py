@@ -5,15 +5,15 @@ so SciPy's optimisers stop at the first dent. Differences that span the estimate
 see the trend instead, and are the slopes that the standard errors need as well.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
 from pymc_moments.numerics.distances import euclidean
-from pymc_moments.numerics.smm.features import Features
-from pymc_moments.numerics.smm.region import Region, Simulate
+from pymc_moments.numerics.smm.features import Features, Targets
+from pymc_moments.numerics.smm.region import Natural, Region, Simulate, rounded
 
 # Steps that reuse one set of slopes. Each costs one mean, where new slopes cost two a parameter.
 STEPS_PER_SLOPE = 6
@@ -42,7 +42,7 @@ class Slopes:
     rotation : ndarray
         Turns those differences into the principal ones.
     directions, strengths : ndarray
-        The unit response of the features to each axis, and its size in standard deviations.
+        The unit response of the features to each axis, and its size in standard errors.
     resolved : ndarray of bool
         The axes whose response stands out from simulation noise.
     of_statistics : ndarray of shape (statistics, coordinates)
@@ -59,14 +59,16 @@ class Slopes:
     of_statistics: np.ndarray
     of_noise: np.ndarray
 
-    def along_axes(self, values: np.ndarray) -> np.ndarray:
-        """Turn (2, probes, quantities) into each quantity's response (rows) to each axis."""
-        return (values[0] - values[1]).T / 2 @ self.rotation
+    def response_of(self, natural: Natural) -> np.ndarray:
+        """Return the change in a function of the coordinates (rows) along each axis."""
+        size = len(self.rotation)
+        ahead, behind = natural(self.probes.reshape(-1, size)).reshape(2, size, -1)
+        return (ahead - behind).T / 2 @ self.rotation
 
     @cached_property
     def axes(self) -> np.ndarray:
         """The change in the coordinates (rows) along each axis."""
-        return self.along_axes(self.probes)
+        return self.response_of(lambda points: points)
 
     @cached_property
     def design(self) -> np.ndarray:
@@ -112,19 +114,19 @@ class Search:
 
     Attributes
     ----------
-    targets : ndarray of shape (data sets, statistics)
-        The statistics of the data, or of each replicate.
     keys : tuple of int
         Name the fixed random numbers of the means, the slopes and the covariances. They differ, so
         that the noise in one is independent of that in the others.
+    report : callable
+        Hears of every point at which a descent measures weights and slopes.
     """
 
     region: Region
     simulate: Simulate
-    targets: np.ndarray
+    targets: Targets
     keys: tuple[int, int, int]
     effort: Effort
-    with_products: bool = False
+    report: Callable[[Solution], None]
 
     def runs(self, point: np.ndarray, key: int, count: int) -> np.ndarray:
         """Simulate at a point. Between two integers, a matching share of runs takes each."""
@@ -140,7 +142,7 @@ class Search:
     def features(self, point: np.ndarray) -> Features | None:
         """Learn the weights at a point."""
         runs = self.runs(point, self.keys[2], self.effort.covariance)
-        return Features.fit(runs, self.targets.mean(axis=0), self.with_products)
+        return Features.fit(runs, self.targets)
 
     def usable_runs(self, point: np.ndarray, features: Features) -> np.ndarray:
         """Return the runs whose mean is fitted to the data."""
@@ -152,12 +154,12 @@ class Search:
         runs = self.usable_runs(point, features)
         if len(runs) < max(1, features.share * self.effort.mean / 10):
             return None
-        gap = features.average(self.targets) - features.average(runs)
+        gap = features.goal - features.average(runs)
         return gap if np.isfinite(gap @ gap) else None
 
     def slopes(self, point: np.ndarray, axes: np.ndarray, features: Features) -> Slopes:
         """Measure central differences along each column of `axes`."""
-        probes, count = self.region.probes(point, axes), self.effort.slope
+        probes, count = self.region.probes(point, axes), self.effort.slope / features.unit**2
         measured = [self._probe(point, probe, features) for probe in probes.reshape(-1, len(point))]
         probes, means, halves = (
             np.reshape(part, (2, len(point), *part[0].shape))
@@ -169,9 +171,11 @@ class Search:
             np.vstack([(first + second) / 2, padding]), full_matrices=False
         )
         # The halves of the runs disagree by the noise, which is at most that of independent runs.
-        noise = 3 * np.linalg.norm((first - second) / 2 @ rotation.T, axis=0)
+        noise = np.linalg.norm((first - second) / 2 @ rotation.T, axis=0)
         most = (np.sqrt(len(first)) + np.sqrt(len(point)) + 1) / np.sqrt(2 * count * features.share)
-        resolved = strengths > noise.clip(0.01, np.clip(most, 0.01, 0.5))
+        resolved = strengths > (3 * noise).clip(0.01, np.clip(most, 0.01, 0.5))
+        # Noise in many features lengthens a response, which would make the errors too small.
+        strengths[resolved] *= np.maximum(1 - (noise[resolved] / strengths[resolved]) ** 2, 0.25)
         described = (means[0] - means[1]).T / 2 @ rotation.T
         directions = directions[: len(first)]
         return Slopes(
@@ -192,7 +196,7 @@ class Search:
                 averages = np.array([features.average(half) for half in halves])
                 if np.abs(averages).max() < 1e100:
                     runs = np.vstack(halves)
-                    noise = np.log(features.whiten(runs).std(axis=0).clip(0.1)).mean()
+                    noise = np.log(features.whiten(runs[:500]).std(axis=0).clip(0.1)).mean()
                     return nearer, np.append(runs.mean(axis=0), noise), averages
         averages = np.tile(features.average(features.sample), (2, 1))
         return point, np.append(features.mean, 0.0), averages
@@ -251,8 +255,7 @@ class Search:
 
         Returns None if the start cannot be simulated, or the descent joins a `known` solution.
         """
-        solution, last_move, size = None, np.zeros(len(point)), len(point)
-        volume = -np.inf
+        solution, last_move, volume = None, np.zeros(len(point)), -np.inf
         for _ in range(self.effort.max_iter):
             # Where the runs stop varying, as when a rate reaches zero, the last weights serve.
             features = self.features(point) or features
@@ -260,16 +263,18 @@ class Search:
                 return None
             slopes = self.slopes(point, axes, features)
             axes = self.resized(point, slopes)
+            self.report(Solution(point, axes, features, slopes, False))
             new, length, misfit = self.advance(point, axes, features, slopes)
             moved = float(np.linalg.norm(slopes.design @ (new - point)))
-            noise = np.sqrt(size * (1 + misfit / 2) / self.effort.slope / features.share)
-            slack = 0.15 * np.sqrt(size) + 2 * noise
+            variance = len(point) * self.targets.n_data_sets
+            noise = np.sqrt(variance * (1 + misfit / 2) / self.effort.slope / features.share)
+            slack = 0.15 * np.sqrt(len(point)) + 2 * noise
             # A root of a rough mean is found only to within that mean's noise.
-            settled = moved < slack and length < slack + 3 * np.sqrt(size / self.effort.mean)
+            settled = moved < slack and length < slack + 3 * np.sqrt(variance / self.effort.mean)
             # An axis may be short of one standard error only once it has no more room to grow.
             last_volume, volume = volume, np.linalg.slogdet(slopes.axes)[1]
-            is_full = slopes.strengths[-1] > 0.4 or abs(volume - last_volume) < np.log(2)
-            is_sized = slopes.strengths[0] < 2 and is_full
+            is_full = slopes.strengths.min() > 0.4 or abs(volume - last_volume) < np.log(2)
+            is_sized = slopes.strengths.max() < 2 and is_full
             solution = Solution(new, axes, features, slopes, bool(settled and is_sized))
             if any(other.is_isolated and other.distance(new) < 1 + slack for other in known):
                 return None
@@ -290,8 +295,11 @@ class Search:
         central = point + silent @ np.linalg.lstsq(*scaled)[0]
         if region.allows(central[None])[0] and self.gap(central, solution.features) is not None:
             point = central
-        features = replace(solution.features, with_products=self.with_products)
-        return self.descend(point, solution.axes, known, features)
+        features = replace(solution.features, targets=self.targets)
+        # The covariance may respond where the means did not, along axes that have grown too long.
+        is_stale = self.targets.with_products and silent.size
+        axes = np.diag(region.spread / 10) if is_stale else solution.axes
+        return self.descend(point, axes, known, features)
 
     def measured(self, point: np.ndarray, axes: np.ndarray) -> Solution | None:
         """Measure weights and slopes at a point, without moving. None if it cannot be simulated."""
@@ -299,10 +307,10 @@ class Search:
             return None
         return Solution(point, axes, features, self.slopes(point, axes, features), False)
 
-    def rounded(self, solution: Solution) -> Solution:
+    def fix_integers(self, solution: Solution) -> Solution:
         """Fix integers at their nearest values, and refit the other coordinates around them."""
         region, slopes = self.region, solution.slopes
-        point = np.where(region.discrete, np.floor(solution.point + 0.5), solution.point)
+        point = rounded(solution.point, region.discrete)
         if not region.discrete.any():
             return solution
         fixed = replace(
