@@ -1,5 +1,7 @@
 """Comparing an emulator with fresh simulations near its posterior."""
 
+from typing import Any
+
 import numpy as np
 import pandas as pd
 from scipy.special import chdtrc, softmax
@@ -7,7 +9,6 @@ from scipy.special import chdtrc, softmax
 from pymc_moments.common import warn
 from pymc_moments.emulation.learning import LearnedDensity
 from pymc_moments.emulation.rounds import Posterior, Simulations
-from pymc_moments.numerics.conditional_mixture import Values
 
 NOMINAL_COVERAGE = 0.9
 # A fault is reported when it is this large, and also beyond `SIGNIFICANCE` standard errors.
@@ -35,38 +36,51 @@ def check_emulator(
     posterior: Posterior, trained: Simulations, fresh: Simulations, rng: np.random.Generator
 ) -> pd.DataFrame:
     """Tabulate the checks, one row a statistic. `fresh` holds each posterior draw twice running."""
-    tables = {}
-    for index, arguments in enumerate(posterior.sources(fresh.points)):
-        likelihood, density = (
-            posterior.sources.problem.likelihoods[index],
-            posterior.densities[index],
-        )
-        observed, statistics = likelihood.simulation.observed, fresh.statistics[index]
+    sources, tables = posterior.sources, {}
+    for index, arguments in enumerate(sources(fresh.points)):
+        likelihood, statistics = sources.problem.likelihoods[index], fresh.statistics[index]
+        observed = likelihood.simulation.observed
         seen = np.concatenate([trained.statistics[index], statistics])
-        table = pd.DataFrame(
-            {"observed": observed, "least": np.nanmin(seen, 0), "greatest": np.nanmax(seen, 0)},
-            index=list(likelihood.simulation.names),
-        )
-        table["noiseless"] = _noiseless(statistics)
-        succeeded = ~np.isnan(statistics[:, 0])
-        scores = np.full(statistics.shape, np.nan)
-        arguments, statistics = arguments[succeeded], statistics[succeeded]
-        table["used"] = np.isin(np.arange(len(observed)), density.statistics.kept)
-        table["normal"], table["n_fresh"] = posterior.sources.normal[index], len(statistics)
-        table["coverage"] = table["p_value"] = np.nan
-        if len(statistics):
-            scores[np.ix_(succeeded, table["used"])] = density.normal_scores(
-                arguments, statistics, rng
-            )
-            table["coverage"] = coverage(density, arguments, statistics)
-            table["p_value"] = predictive_p_value(density, arguments, statistics, observed, rng)
-        scores = np.clip(scores, -LARGEST_SCORE, LARGEST_SCORE)
-        # Twins share the emulator's error at their parameters, but not their noise.
-        products = pd.DataFrame(scores[::2] * scores[1::2], columns=table.index)
-        table["error_share"], table["n_pairs"] = products.mean(), products.count()
-        table["spread"] = pd.DataFrame(scores**2, columns=table.index).mean() ** 0.5
-        tables[likelihood.name] = table
+        columns = {
+            "observed": observed,
+            "least": np.nanmin(seen, axis=0),
+            "greatest": np.nanmax(seen, axis=0),
+            "noiseless": _noiseless(statistics),
+            "normal": sources.normal[index],
+            **_accuracy(posterior.densities[index], arguments, statistics, observed, rng),
+        }
+        tables[likelihood.name] = pd.DataFrame(columns, index=list(likelihood.simulation.names))
     return pd.concat(tables, names=["likelihood", "statistic"])
+
+
+def _accuracy(
+    density: LearnedDensity,
+    arguments: np.ndarray,
+    statistics: np.ndarray,
+    observed: np.ndarray,
+    rng: np.random.Generator,
+) -> dict[str, Any]:
+    """Return the columns that judge one density by the fresh simulations that succeeded."""
+    succeeded = ~np.isnan(statistics[:, 0])
+    used = np.isin(np.arange(len(observed)), density.statistics.kept)
+    scores, covered, p_value = np.full(statistics.shape, np.nan), np.nan, np.nan
+    if succeeded.any():
+        fresh = arguments[succeeded], statistics[succeeded]
+        scores[np.ix_(succeeded, used)] = density.normal_scores(*fresh, rng)
+        covered = coverage(density, *fresh)
+        p_value = predictive_p_value(density, *fresh, observed, rng)
+    scores = np.clip(scores, -LARGEST_SCORE, LARGEST_SCORE)
+    # Twins share the emulator's error at their parameters, but not their noise.
+    products = pd.DataFrame(scores[::2] * scores[1::2])
+    return {
+        "used": used,
+        "n_fresh": int(succeeded.sum()),
+        "n_pairs": products.count().to_numpy(),
+        "coverage": covered,
+        "p_value": p_value,
+        "error_share": products.mean().to_numpy(),
+        "spread": pd.DataFrame(scores**2).mean().to_numpy() ** 0.5,
+    }
 
 
 def _noiseless(statistics: np.ndarray) -> np.ndarray:
@@ -89,7 +103,7 @@ def coverage(density: LearnedDensity, arguments: np.ndarray, statistics: np.ndar
     for row in range(len(arguments)):
         # Every second row is a twin, and the first of these rivals is the row itself.
         rivals = np.roll(arguments, -row, axis=0)[: 2 * MAX_RIVALS : 2]
-        values = density.log_density(rivals, Values(*(part[row : row + 1] for part in coded)))
+        values = density.log_density(rivals, coded.rows(slice(row, row + 1)))
         ranks[row] = softmax(values)[values > values[0]].sum()
     return float((ranks <= NOMINAL_COVERAGE).mean())
 

@@ -49,26 +49,32 @@ def fit_warp(
     features: np.ndarray,
     limits: Any = (-np.inf, np.inf),
     shares: Sequence[float] = WARP_SHARES,
+    observed: np.ndarray | None = None,
 ) -> np.ndarray:
     """Choose each column's warp as Box and Cox do, by the likelihood of a normal regression.
 
     Both the mean and the log variance are regressed on `features`. `ends` holds the least and
     the greatest value that each column has ever taken. Values beyond `limits` are censored, as in
-    the emulator's open cells, for a pile of zeros would otherwise pass for skew.
+    the emulator's open cells, for a pile of zeros would otherwise pass for skew. With `observed`,
+    warps that are steepest there are tried too.
     """
-    centre = np.median(values, axis=0)
-    scale = robust_scale(values, centre)
-    options = [np.array([centre, scale, 0 * scale])]
+    center = np.median(values, axis=0)
+    scale = robust_scale(values, center)
+    options = [np.array([center, scale, 0 * scale])]
     for origin in (*ends, values.min(axis=0), values.max(axis=0)):
-        reach = np.where(origin == centre, scale, np.abs(origin - centre))
+        reach = np.where(origin == center, scale, np.abs(origin - center))
         options += [np.array([origin, share * reach, 1 + 0 * reach]) for share in shares]
+    if observed is not None and shares:
+        # Both tails may span many orders of magnitude, and detail matters near the data.
+        for reach in np.quantile(np.abs(values - observed), (0.05, 0.3), axis=0):
+            options.append(np.array([observed, np.where(reach > 0, reach, scale), 1 + 0 * reach]))
     basis, seen = np.linalg.qr(features)[0], np.clip(values, *limits)
     sides, scores = np.sign(values - seen), []
     for knots in options:
         terms = _regression_terms(warp(values, knots), warp(seen, knots), sides, basis)
         slopes = 1 / knots[1] / np.hypot(1, knots[2] * (values - knots[0]) / knots[1])
         scores.append((terms + np.log(slopes) * (sides == 0)).mean(axis=0) - WARP_GAIN * knots[2])
-    return np.array(options)[np.argmax(scores, axis=0), :, np.arange(len(centre))].T
+    return np.array(options)[np.argmax(scores, axis=0), :, np.arange(len(center))].T
 
 
 def _regression_terms(
@@ -104,7 +110,7 @@ class ArgumentCoding:
     """A simulator's flattened arguments, warped and whitened into a network's inputs."""
 
     knots: np.ndarray
-    centre: np.ndarray
+    center: np.ndarray
     rotation: np.ndarray
 
     @classmethod
@@ -115,17 +121,17 @@ class ArgumentCoding:
         # Whole numbers would be pulled apart by a warp that rewards their ties.
         knots[2] *= [len(np.unique(column)) > 20 for column in prior.T]
         warped = warp(arguments, knots)
-        centre = np.median(warped[focus], axis=0)
-        scale = robust_scale(warped[focus], centre)
-        covariance = trimmed_covariance((warped[focus] - centre) / scale)
+        center = np.median(warped[focus], axis=0)
+        scale = robust_scale(warped[focus], center)
+        covariance = trimmed_covariance((warped[focus] - center) / scale)
         # An argument that is constant in the focus must still tell the other rows apart.
-        everywhere = np.atleast_2d(np.cov(np.tanh((warped - centre) / scale / 100), rowvar=False))
+        everywhere = np.atleast_2d(np.cov(np.tanh((warped - center) / scale / 100), rowvar=False))
         covariance += np.diag(np.diag(covariance) < 1e-12) * np.diag(everywhere) * 1e4
-        return cls(knots, centre, decorrelation(covariance) / scale[:, None])
+        return cls(knots, center, decorrelation(covariance) / scale[:, None])
 
     def __call__(self, arguments: Any, xp: Any = NUMPY) -> Any:
         """Return the (rows, inputs) array."""
-        return squash((warp(arguments, self.knots, xp) - self.centre) @ self.rotation, xp)
+        return squash((warp(arguments, self.knots, xp) - self.center) @ self.rotation, xp)
 
 
 @dataclass(frozen=True)
@@ -141,7 +147,7 @@ class StatisticCoding:
         The statistics that carry information of their own.
     edges : ndarray of shape (edges, kept)
         For a statistic with repeated values, the midpoints between them, padded with infinity.
-    knots, centre, rotation : ndarray
+    knots, center, rotation : ndarray
         The warp and the whitening that come before `squash`.
     slopes, whitening : ndarray
         The regression, with the intercept last, and the whitening of its residuals.
@@ -150,7 +156,7 @@ class StatisticCoding:
     kept: np.ndarray
     edges: np.ndarray
     knots: np.ndarray
-    centre: np.ndarray
+    center: np.ndarray
     rotation: np.ndarray
     slopes: np.ndarray
     whitening: np.ndarray
@@ -175,27 +181,29 @@ class StatisticCoding:
         low, high = _bounded_cells(near[latest], edges)
         spread = low + (high - low) * _scattered(len(low))[:, None]
         shares = () if straight else WARP_SHARES
-        knots = fit_warp(spread, _ends(statistics), features, _outer_edges(edges), shares)
+        knots = fit_warp(
+            spread, _ends(statistics), features, _outer_edges(edges), shares, observed[kept]
+        )
 
         warped = warp(near, knots)
-        centre = np.median(warped, axis=0)
+        center = np.median(warped, axis=0)
         widths = np.median(warp(high, knots) - warp(low, knots), axis=0)
-        scale = np.maximum(robust_scale(warped, centre), widths)
-        covariance = trimmed_covariance((warped - centre) / scale)
+        scale = np.maximum(robust_scale(warped, center), widths)
+        covariance = trimmed_covariance((warped - center) / scale)
         rotation = _inverse_root(covariance, widths / scale) / scale
-        squashed = squash((warped - centre) @ rotation.T)
+        squashed = squash((warped - center) @ rotation.T)
         design = np.column_stack([inputs, np.ones(len(inputs))])
         gram = design.T @ design + 1e-3 * np.eye(design.shape[1])
         slopes = np.linalg.solve(gram, design.T @ squashed)
         covariance = np.atleast_2d(np.cov(squashed - design @ slopes, rowvar=False))
         whitening = _inverse_root(covariance, widths * np.diag(rotation))
-        return cls(kept, edges, knots, centre, rotation, slopes, whitening)
+        return cls(kept, edges, knots, center, rotation, slopes, whitening)
 
     def at_zero(self, statistics: np.ndarray) -> Values:
         """Code statistics as if the inputs were zero. Failures stay NaN."""
         statistics = statistics[:, self.kept]
         warped = warp(statistics, self.knots)
-        rotated = (warped - self.centre) @ self.rotation.T
+        rotated = (warped - self.center) @ self.rotation.T
         squashed = squash(rotated)
         offsets = []
         for end in _cells(statistics, self.edges):
@@ -210,11 +218,17 @@ class StatisticCoding:
 
 
 def informative_columns(statistics: np.ndarray) -> np.ndarray:
-    """List the statistics that are not constant, linear in earlier ones or monotone in one."""
+    """List the statistics that do not follow from earlier ones, as far as that can be seen.
+
+    The others are constant, monotone in one, or a weighted sum, product or ratio of several. They
+    have no joint density, and a network would read information into its error in fitting one.
+    """
     ranks = rankdata(statistics, axis=0) - (len(statistics) + 1) / 2
     ranks /= np.maximum(np.linalg.norm(ranks, axis=0), 0.1)
     copies = (np.triu(np.abs(ranks.T @ ranks), 1) > 1 - 1e-13).any(axis=0)
-    return np.flatnonzero(~(copies | redundant_columns(statistics[None])))
+    logs = np.log(np.where(statistics == 0, 1, np.abs(statistics)))
+    products = redundant_columns(logs[None]) & redundant_columns(np.sign(statistics)[None])
+    return np.flatnonzero(~(copies | products | redundant_columns(statistics[None])))
 
 
 def _ends(values: np.ndarray) -> np.ndarray:

@@ -1,5 +1,6 @@
 """The entry points of emulation."""
 
+from dataclasses import replace
 from os import PathLike
 from typing import Any
 
@@ -8,9 +9,10 @@ import pandas as pd
 import pymc as pm
 import xarray as xr
 
-from pymc_moments.common import RandomSeed, check_count, progress_bar, warn
+from pymc_moments.common import RandomSeed, check_count, check_fits, progress_bar, warn
 from pymc_moments.emulation import storage
 from pymc_moments.emulation.checks import check_emulator, warn_of_faults
+from pymc_moments.emulation.learning import FOLDS, MAX_OUTPUTS
 from pymc_moments.emulation.rounds import Posterior, Simulations, run_rounds
 from pymc_moments.emulation.sources import Sources, emulated_model
 from pymc_moments.model import graph
@@ -23,6 +25,8 @@ CHECK_SHARE = 0.05
 CHECK_SIZES = (40, 1000)
 # Draws that correlate more than this with where they stood before the last moves are suspect.
 MOST_MEMORY = 0.3
+# About how many arrays the size of the simulations, or of the draws, are held at once.
+WORKING_COPIES = 12
 
 
 class Emulator:
@@ -43,8 +47,6 @@ class Emulator:
     ...     mu = pm.Normal("mu", 0, 3)
     ...     y = pmm.ABC("y", lambda rng, mu: rng.normal(mu, 0.2), mu, observed=1.0)
     ...     emulator = pmm.Emulator.fit(600, random_seed=1, progressbar=False)
-    >>> emulator.n_simulations
-    600
     >>> round(float(emulator.sample(random_seed=1).posterior["mu"].std()), 1)
     0.2
     """
@@ -63,12 +65,32 @@ class Emulator:
         random_seed: RandomSeed = None,
         progressbar: bool = True,
     ) -> "Emulator":
-        """Simulate in rounds that follow the posterior. The arguments are those of `emulate`."""
+        """Simulate in rounds that follow the posterior, and learn from them all.
+
+        For `ABC` the statistics are modelled as a Gaussian mixture that depends on the parameters,
+        so the target is the posterior given the statistics, with no kernel or epsilon. A
+        `SyntheticLikelihood` stays one Gaussian, unless its estimator is ``"semiparametric"``. The
+        fit is good near the posterior and rough elsewhere. A last batch of simulations checks it,
+        and a `MomentsWarning` reports any fault.
+
+        Parameters
+        ----------
+        n_simulations : int
+            A hard cap, which covers the check and is shared equally among the likelihoods.
+        executor : "processes", int, Executor or dask.distributed.Client, optional
+            Where simulations run, as for `sample_abc`. By default, in this process.
+        store : path, optional
+            Where simulations are kept, so that the same call with the same seed can resume.
+        model : pm.Model, optional
+            By default, the model in context. It is left unchanged.
+        random_seed : int or Generator, optional
+        progressbar : bool
+        """
         sources = _read(model, executor, store)
         return _fit(sources, n_simulations, None, 0, random_seed, progressbar)[0]
 
     @classmethod
-    def load(cls, path: str | PathLike[str], model: pm.Model | None = None) -> "Emulator":
+    def load(cls, path: str | PathLike[str], *, model: pm.Model | None = None) -> "Emulator":
         """Read a saved emulator, for the model and data that it was fitted to.
 
         It repeats the warnings of its check. A change in the simulator's code goes unnoticed.
@@ -98,13 +120,15 @@ class Emulator:
 
     def sample(self, draws: int = 1000, *, random_seed: RandomSeed = None) -> xr.DataTree:
         """Draw from the emulated posterior, without simulating. See `sample_emulated`."""
-        draws = check_count("draws", draws)
-        return self._result(self._current().draw(draws, np.random.default_rng(random_seed)), draws)
+        posterior = self._current()
+        draws = _check_draws("draws", draws, posterior.sources)
+        return self._result(posterior.draw(draws, np.random.default_rng(random_seed)), draws)
 
     def initvals(self, chains: int = 4, *, random_seed: RandomSeed = None) -> list[dict[str, Any]]:
         """Return a posterior draw for each chain of ``pm.sample`` to start from."""
         posterior = self._current()
-        drawn = posterior.draw(check_count("chains", chains), np.random.default_rng(random_seed))
+        chains = _check_draws("chains", chains, posterior.sources)
+        drawn = posterior.draw(chains, np.random.default_rng(random_seed))
         values = posterior.sources.problem.values(drawn.points[:chains], deterministics=False)
         return [{name: value[chain] for name, value in values.items()} for chain in range(chains)]
 
@@ -129,7 +153,7 @@ class Emulator:
     def components(self) -> dict[str, int]:
         """For each likelihood, the number of Gaussians that held-out simulations chose."""
         parts = zip(self.check.index.unique("likelihood"), self._posterior.densities, strict=True)
-        return {name: density.members[0].mixture.components for name, density in parts}
+        return {name: density.components for name, density in parts}
 
     def __repr__(self) -> str:
         return (
@@ -153,7 +177,7 @@ class Emulator:
             )
         problem, points = self._posterior.sources.problem, drawn.points[:draws]
         tree = posterior_tree(problem, points)
-        lp = self._posterior.log_density()(points)
+        lp = self._posterior.log_density(points)
         tree["sample_stats"] = xr.Dataset(
             {"lp": (("chain", "draw"), lp[None])}, coords={"chain": [0], "draw": np.arange(draws)}
         )
@@ -175,16 +199,14 @@ def sample_emulated(
 ) -> xr.DataTree:
     """Sample a model's posterior under a synthetic likelihood learned across parameter values.
 
-    The model may hold `ABC` or `SyntheticLikelihood` variables. For `ABC` the target is the
-    posterior given the statistics, with no kernel or epsilon. A `SyntheticLikelihood` keeps its
-    normal form, unless its estimator is ``"semiparametric"``, which is treated like `ABC`.
+    This is `Emulator.fit`, which says what is learned, followed by `Emulator.sample`.
 
     Parameters
     ----------
     draws : int
         The number of draws, which are nearly independent and cost no simulations.
     n_simulations, executor, store, model, random_seed, progressbar
-        As in `emulate`.
+        As in `Emulator.fit`.
 
     Returns
     -------
@@ -203,8 +225,8 @@ def sample_emulated(
     >>> round(float(idata.posterior["rate"].mean()))
     4
     """
-    draws = check_count("draws", draws)
     sources = _read(model, executor, store)
+    draws = _check_draws("draws", draws, sources)
     emulator, drawn = _fit(sources, n_simulations, None, draws, random_seed, progressbar)
     return emulator._result(drawn, draws)
 
@@ -220,23 +242,12 @@ def emulate(
 ) -> pm.Model:
     """Copy a model, replacing each simulator likelihood with a smooth one learned from it.
 
-    The statistics are modelled as a Gaussian mixture whose weights, means and covariances depend
-    on the parameters, or as one Gaussian for a normal `SyntheticLikelihood`. Simulations follow
-    the posterior, so the fit is good there and rough elsewhere. A last batch checks it, and a
-    `MomentsWarning` reports any fault.
+    This is `Emulator.fit`, which says what is learned, followed by `Emulator.to_model`.
 
     Parameters
     ----------
-    n_simulations : int
-        A hard cap, which covers the check and is shared equally among the likelihoods.
-    executor : "processes", int, Executor or dask.distributed.Client, optional
-        Where simulations run, as for `sample_abc`. By default, in this process.
-    store : path, optional
-        Where simulations are kept, so that the same call with the same seed can resume.
-    model : pm.Model, optional
-        By default, the model in context. It is left unchanged.
-    random_seed : int or Generator, optional
-    progressbar : bool
+    n_simulations, executor, store, model, random_seed, progressbar
+        As in `Emulator.fit`.
 
     Returns
     -------
@@ -255,8 +266,14 @@ def emulate(
     >>> smooth.potentials
     [y]
     """
-    sources = _read(model, executor, store)
-    return _fit(sources, n_simulations, None, 0, random_seed, progressbar)[0].to_model()
+    return Emulator.fit(
+        n_simulations,
+        executor=executor,
+        store=store,
+        model=model,
+        random_seed=random_seed,
+        progressbar=progressbar,
+    ).to_model()
 
 
 def _read(model: pm.Model | None, executor: Any = None, store: Any = None) -> Sources:
@@ -310,9 +327,19 @@ def _unchecked(
         f"The run was interrupted. The emulator is the rough, unchecked fit to its first "
         f"{len(trained.points):,} points, and Emulator.extend adds more. {problem.how_to_resume}"
     )
+    # A round's networks may differ in size, and `to_model` needs them alike.
+    densities = [replace(each, members=each.members[:1]) for each in posterior.densities]
+    posterior = Posterior(posterior.sources, densities, posterior.cover)
     no_fresh = Simulations.run(problem, trained.points[:0], rng)
     check = check_emulator(posterior, trained, no_fresh, rng)
     return Emulator(trained, posterior, check), posterior.draw(draws, rng)
+
+
+def _check_draws(name: str, draws: int, sources: Sources) -> int:
+    draws = check_count(name, draws)
+    numbers = draws * WORKING_COPIES * (sources.problem.space.size + 1)
+    check_fits(numbers, f"Sampling with {name}={draws:,}", "Ask for fewer.")
+    return draws
 
 
 def _split_budget(sources: Sources, n_simulations: int) -> tuple[int, int]:
@@ -325,5 +352,9 @@ def _split_budget(sources: Sources, n_simulations: int) -> tuple[int, int]:
             f"n_simulations={n_simulations} is too few to learn and check an emulator of this "
             f"model. Use at least {fewest * len(likelihoods)}, and preferably many times that."
         )
+    columns = sources.problem.space.size + sum(len(each.simulation.names) for each in likelihoods)
+    # The held-out rows pass through a network together.
+    numbers = n_points * (WORKING_COPIES * columns + MAX_OUTPUTS / FOLDS)
+    check_fits(numbers, f"An emulator of {n_simulations:,} simulations", "Lower n_simulations.")
     n_pairs = int(np.clip(CHECK_SHARE * n_points, *CHECK_SIZES)) // 2
     return n_points - 2 * n_pairs, n_pairs

@@ -1,14 +1,17 @@
 """Learning the density of one simulator's statistics as a function of its arguments."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 import pytensor.tensor as pt
 from scipy.special import ndtri, softmax
 
 from pymc_moments.emulation.coding import ArgumentCoding, StatisticCoding
+from pymc_moments.emulation.fence import NO_FENCE, Fence
 from pymc_moments.numerics.conditional_mixture import NUMPY, Mixture, Values, log_sum_exp
+from pymc_moments.numerics.distances import euclidean
 from pymc_moments.numerics.network import Network, run_together, train
 
 HIDDEN = (64, 64, 64)
@@ -28,12 +31,10 @@ FAR_WEIGHT = 0.2
 # In judging a final fit they count this much less again. At full weight they drown the focus. With
 # none, a barely trained network can win, whose likelihood stays high far from the posterior.
 FAR_SAY = 0.1
-# The fence holds every simulation that is rated within this many nats of the focus's median, with
-# this margin in standard deviations of the focus.
-FENCE_DEPTH, FENCE_MARGIN = 10.0, 2.0
-
 # No network's log density counts for more than this above the middle of the ensemble's.
 MOST_DISSENT = 2.0
+# The outputs for this many rows stay in the processor's cache.
+CHUNK_ROWS = 500
 
 
 class Member(NamedTuple):
@@ -43,27 +44,37 @@ class Member(NamedTuple):
     network: Network
 
 
+# A member, after its loss on held-out simulations.
+type Scored = tuple[float, Member]
+
+
 @dataclass(frozen=True)
 class LearnedDensity:
     """The mean of several mixture density networks, which is itself a Gaussian mixture.
 
     The first member has the size that did best on held-out simulations. In a final fit, all do.
-
-    A final fit has a `fence`: the least and greatest trusted value of each input. Beyond it the
-    likelihood falls away, for under a wide prior even a faint stray tail would attract draws.
     """
 
     arguments: ArgumentCoding
     statistics: StatisticCoding
     members: tuple[Member, ...]
-    fence: np.ndarray | None = None
+    fence: Fence = NO_FENCE
+
+    @property
+    def components(self) -> int:
+        """The number of Gaussians that held-out simulations chose."""
+        return self.members[0].mixture.components
 
     def log_density(self, arguments: np.ndarray, coded: Values) -> np.ndarray:
         """Return a log-likelihood for each row of arguments, given ``statistics.at_zero(...)``."""
+        if len(arguments) > CHUNK_ROWS:
+            starts = range(0, len(arguments), CHUNK_ROWS)
+            chunks = (slice(start, start + CHUNK_ROWS) for start in starts)
+            return np.concatenate([self.log_density(arguments[s], coded.rows(s)) for s in chunks])
         inputs = self.arguments(arguments)
         residuals, inputs = self.statistics.residuals(coded, inputs), inputs.astype(np.float32)
         each = [m.log_density(network(inputs), residuals) for m, network in self.members]
-        return _pooled(np.stack(each, axis=-1), len(each), NUMPY) - self._trespass(inputs, np)
+        return _pooled(np.stack(each, axis=-1), len(each), NUMPY) - self.fence.penalty(inputs)
 
     def log_density_graph(self, arguments: Any, coded: Values) -> Any:
         """Do the same in PyTensor for one row. All members take one pass, which compiles faster."""
@@ -71,19 +82,7 @@ class LearnedDensity:
         inputs = self.arguments(arguments, pt)
         outputs = run_together([member.network for member in self.members], inputs, pt)[:, 0]
         each = mixture.log_density(outputs, self.statistics.residuals(coded, inputs), pt)
-        return _pooled(each, len(self.members), pt) - self._trespass(inputs[0], pt)
-
-    def fenced(self, arguments: np.ndarray, observed: np.ndarray, focus: np.ndarray) -> Self:
-        """Add a fence around the simulated arguments at which the data are plausible."""
-        ratings = self.log_density(arguments, self.statistics.at_zero(observed[None]))
-        inputs = self.arguments(arguments[ratings >= np.nanmedian(ratings[focus]) - FENCE_DEPTH])
-        fence = np.array([inputs.min(axis=0) - FENCE_MARGIN, inputs.max(axis=0) + FENCE_MARGIN])
-        return replace(self, fence=fence)
-
-    def _trespass(self, inputs: Any, xp: Any) -> Any:
-        if self.fence is None:
-            return 0
-        return ((inputs - xp.clip(inputs, *self.fence)) ** 2).sum(axis=-1)
+        return _pooled(each, len(self.members), pt) - self.fence.penalty(inputs[0], pt)
 
     def normal_scores(
         self, arguments: np.ndarray, statistics: np.ndarray, rng: np.random.Generator
@@ -102,6 +101,7 @@ def learn_density(
     statistics: np.ndarray,
     observed: np.ndarray,
     focus: np.ndarray,
+    *,
     n_prior: int,
     components: int | None,
     thorough: bool,
@@ -135,7 +135,7 @@ def learn_density(
     # Dealing the rows out in this order gives every fold its share of the focus and the failures.
     folds = np.argsort(np.lexsort((rng.random(len(focus)), succeeded, focus))) % FOLDS
 
-    def fit(mixture: Mixture, fold: int, decay: float = WEIGHT_DECAYS[0]) -> tuple[float, Member]:
+    def fit(mixture: Mixture, fold: int, decay: float = WEIGHT_DECAYS[0]) -> Scored:
         outputs = mixture.initial_outputs(np.average(~succeeded, weights=weights), rng)
         network, loss = train(
             Network.initial((inputs.shape[1], *HIDDEN, mixture.n_outputs), rng, outputs),
@@ -151,34 +151,47 @@ def learn_density(
         return loss, Member(mixture, network)
 
     ladder = _ladder(len(coding.kept))[: 1 if components is None else None]
-    start = int(np.argmin([abs(mixture.components - (components or 1)) for mixture in ladder]))
-    tried, best = {start: fit(ladder[start], 0)}, start
+    tried = _try_sizes(lambda mixture: fit(mixture, 0), ladder, components or 1, thorough)
+    members = [member for _, member in tried]
+    if thorough:
+        loss, winner = tried[0]
+        smoother_loss, smoother = fit(winner.mixture, 0, WEIGHT_DECAYS[1])
+        decay = WEIGHT_DECAYS[smoother_loss < loss]
+        members = [smoother if smoother_loss < loss else winner]
+        members += [fit(winner.mixture, fold, decay)[1] for fold in range(1, ENSEMBLE_SIZE)]
+    density = LearnedDensity(argument_coding, coding, tuple(members))
+
+    data = coding.at_zero(observed[None])
+    ratings = density.log_density(arguments[succeeded], data)
+    gaps = euclidean(coding.at_zero(statistics[succeeded]).values - data.values)
+    fence = Fence.around(inputs[succeeded], ratings, gaps, focus[succeeded], thorough)
+    return replace(density, fence=fence)
+
+
+def _try_sizes(
+    fit: Callable[[Mixture], Scored], ladder: list[Mixture], components: int, thorough: bool
+) -> list[Scored]:
+    """Step up or down the ladder from `components` while that pays. Return the best fit first."""
+    best = int(np.argmin([abs(mixture.components - components) for mixture in ladder]))
+    tried = {best: fit(ladder[best])}
     for step in (1, -1):
         while (thorough or len(tried) < 2) and 0 <= best + step < len(ladder):
             if (rival := best + step) in tried:
                 break
-            tried[rival] = fit(ladder[rival], 0)
+            tried[rival] = fit(ladder[rival])
             if tried[rival][0] + step * SIZE_GAIN > tried[best][0]:
                 break
             best = rival
-    loss, winner = tried.pop(best)
-    if not thorough:
-        rivals = (member for _, member in tried.values())
-        return LearnedDensity(argument_coding, coding, (winner, *rivals))
-    smoother_loss, smoother = fit(winner.mixture, 0, WEIGHT_DECAYS[1])
-    decay = WEIGHT_DECAYS[smoother_loss < loss]
-    members = [smoother if smoother_loss < loss else winner]
-    members += [fit(winner.mixture, fold, decay)[1] for fold in range(1, ENSEMBLE_SIZE)]
-    density = LearnedDensity(argument_coding, coding, tuple(members))
-    return density.fenced(arguments, observed, focus)
+    return [tried.pop(best), *tried.values()]
 
 
 def _pooled(logs: Any, count: int, xp: Any) -> Any:
     """Average densities over the last axis, capped so that one stray tail cannot attract draws."""
     if count > 2:
         middle = (logs.sum(axis=-1) - logs.max(axis=-1) - logs.min(axis=-1)) / (count - 2)
-        logs = xp.minimum(logs, middle[..., None] + MOST_DISSENT)
-    return log_sum_exp(logs, xp) - np.log(count)
+    else:
+        middle = logs.mean(axis=-1)
+    return log_sum_exp(xp.minimum(logs, middle[..., None] + MOST_DISSENT), xp) - np.log(count)
 
 
 def _ladder(dimension: int) -> list[Mixture]:

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
+from scipy.special import chdtri
 from threadpoolctl import threadpool_limits
 
 from pymc_moments.emulation.coding import informative_columns
@@ -20,6 +22,8 @@ from pymc_moments.simulation.streams import new_key
 # Rounds draw from prior × likelihood to this power. The wider spread pins down slopes, covers
 # the emulator's own error, and keeps minor modes supplied with simulations.
 ROUND_POWER = 0.4
+# The height of the likelihood's peak is read at the simulation with this rank.
+PEAK_RANK = 10
 MAX_ROUNDS = 7
 ROUND_PARTICLES = 1500
 FINAL_PARTICLES = 4000
@@ -89,23 +93,34 @@ class Posterior:
             values = np.array([density.log_density(rows, data) for density, rows, data in parts])
         return np.where(np.isnan(values), -np.inf, values)
 
-    def log_density(self, power: float = 1.0) -> LogDensity:
-        """Make the unnormalised log posterior, with the learned likelihoods to some power."""
+    def log_density(self, points: np.ndarray, reshape: LogDensity = np.positive) -> np.ndarray:
+        """Return the unnormalised log posterior, with `reshape` applied to the learned part."""
+        values = self.sources.problem.log_density(points)
+        if (inside := values > -np.inf).any():
+            values[inside] += reshape(self.log_likelihoods(points[inside]).sum(axis=0))
+        return values
 
-        def log_density(points: np.ndarray) -> np.ndarray:
-            values = self.sources.problem.log_density(points)
-            inside = np.flatnonzero(values > -np.inf)
-            for start in range(0, len(inside), 500):  # a chunk stays in the processor's cache
-                rows = inside[start : start + 500]
-                values[rows] += power * self.log_likelihoods(points[rows]).sum(axis=0)
-            return values
-
-        return log_density
+    def widened(self, simulated: np.ndarray) -> LogDensity:
+        """Make the log density that the next round draws from."""
+        peak = np.sort(self.log_likelihoods(simulated).sum(axis=0))[-PEAK_RANK]
+        dimension = min(sum(self.sources.sizes), simulated.shape[1])
+        return partial(self.log_density, reshape=lambda logs: -flattened(peak - logs, dimension))
 
     def draw(self, size: int, rng: np.random.Generator) -> Tempered:
         """Return at least `size` nearly independent draws."""
         with _one_thread():
-            return temper(self.log_density(), self.cover, max(size, FINAL_PARTICLES), rng, (8, 100))
+            return temper(self.log_density, self.cover, max(size, FINAL_PARTICLES), rng, (8, 100))
+
+
+def flattened(drops: np.ndarray, dimension: int) -> np.ndarray:
+    """Scale drops in log-likelihood by `ROUND_POWER` near the peak, and keep the deep ones whole.
+
+    A network's far tails are much too heavy. Flattened as well, they would outweigh the peak
+    under a wide prior, and the rounds would never close in.
+    """
+    # A flattened normal likelihood has nine tenths of its mass above this depth.
+    knee = chdtri(dimension, 0.1) / 2 / ROUND_POWER
+    return ROUND_POWER * drops + np.clip(1.6 * (drops - knee), 0, (1 - ROUND_POWER) * np.abs(drops))
 
 
 def run_rounds(
@@ -118,24 +133,23 @@ def run_rounds(
     """Simulate at `n_points` more points. After each round, yield all simulations and the fit."""
     problem = sources.problem
     prior = whole_group(problem, rng)
-    needed = sources.fewest_successes
-    n_rounds = int(np.clip(n_points // (2 * max(needed) + 150), 1, MAX_ROUNDS))
+    n_rounds = int(np.clip(n_points // (2 * max(sources.fewest_successes) + 150), 1, MAX_ROUNDS))
     sizes = [len(part) for part in np.array_split(np.arange(n_points), n_rounds)]
     simulations, posterior = earlier or (None, None)
     for index, size in enumerate(sizes):
         report(sum(sizes[:index]), f"round {index + 1} of {n_rounds}")
         with _one_thread():
-            points, cover = _propose(prior, posterior, max(size, ROUND_PARTICLES), rng)
+            points, cover = _propose(prior, posterior, simulations, max(size, ROUND_PARTICLES), rng)
         fresh = Simulations.run(problem, points[:size], rng, posterior is None and prior.proper)
         simulations = fresh if simulations is None else simulations.then(fresh)
         is_last = index == n_rounds - 1
-        if posterior is None and not _can_learn(problem, simulations, needed, is_last):
+        if posterior is None and not _can_learn(sources, simulations, is_last):
             simulations.rounds[:] = 0
             continue
         if is_last:
             report(n_points, "final fit")
         with _one_thread():
-            densities = _learn(sources, simulations, posterior, points, needed, is_last, rng)
+            densities = _learn(sources, simulations, posterior, points, is_last, rng)
         posterior = Posterior(sources, densities, cover)
         yield simulations, posterior
 
@@ -146,11 +160,15 @@ def _one_thread() -> threadpool_limits:
 
 
 def _propose(
-    prior: Group, posterior: Posterior | None, count: int, rng: np.random.Generator
+    prior: Group,
+    posterior: Posterior | None,
+    simulations: Simulations | None,
+    count: int,
+    rng: np.random.Generator,
 ) -> tuple[np.ndarray, StudentMixture]:
     """Return points to simulate at, and a cover for the next posterior."""
-    if posterior is not None:
-        drawn = temper(posterior.log_density(ROUND_POWER), posterior.cover, count, rng, (3, 8))
+    if posterior is not None and simulations is not None:
+        drawn = temper(posterior.widened(simulations.points), posterior.cover, count, rng, (3, 8))
         # A fading trace of earlier rounds keeps one poor fit from losing a mode for good.
         return drawn.points, blend([defended(drawn.fit, prior.broad), posterior.cover], [0.7, 0.3])
     if prior.proper:
@@ -160,11 +178,10 @@ def _propose(
     return points[prior.log_prior(points) > -np.inf][:count], prior.broad
 
 
-def _can_learn(
-    problem: Problem, simulations: Simulations, needed: Sequence[int], is_last: bool
-) -> bool:
+def _can_learn(sources: Sources, simulations: Simulations, is_last: bool) -> bool:
     """Tell whether the prior has given enough. At the end of the budget, refuse if it has not."""
-    parts = zip(problem.likelihoods, simulations.statistics, needed, strict=True)
+    needed = sources.fewest_successes
+    parts = zip(sources.problem.likelihoods, simulations.statistics, needed, strict=True)
     for likelihood, statistics, fewest in parts:
         succeeded = statistics[~np.isnan(statistics[:, 0])]
         if len(succeeded) < fewest:
@@ -191,12 +208,12 @@ def _learn(
     simulations: Simulations,
     previous: Posterior | None,
     proposed: np.ndarray,
-    needed: Sequence[int],
     thorough: bool,
     rng: np.random.Generator,
 ) -> list[LearnedDensity]:
     """Fit each likelihood, with its focus where the previous fit rates it as high as `proposed`."""
     n_prior, densities = int((simulations.rounds == 0).sum()), []
+    needed = sources.fewest_successes
     ratings = np.zeros((len(needed), len(simulations.points)))
     bars = np.zeros(len(needed))
     if previous is not None:
@@ -206,17 +223,17 @@ def _learn(
         statistics, rating = simulations.statistics[index], ratings[index]
         lowest_needed = np.sort(rating[~np.isnan(statistics[:, 0])])[-needed[index]]
         usable = np.isfinite(arguments).all(axis=1)
-        size = previous.densities[index].members[0].mixture.components if previous else 1
+        size = previous.densities[index].components if previous else 1
         densities.append(
             learn_density(
                 arguments[usable],
                 statistics[usable],
                 sources.problem.likelihoods[index].simulation.observed,
                 rating[usable] >= min(bars[index], lowest_needed),
-                n_prior,
-                None if sources.normal[index] else size,
-                thorough,
-                rng,
+                n_prior=n_prior,
+                components=None if sources.normal[index] else size,
+                thorough=thorough,
+                rng=rng,
             )
         )
     return densities

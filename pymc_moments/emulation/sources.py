@@ -9,7 +9,14 @@ import pytensor
 import pytensor.tensor as pt
 from pymc.model.fgraph import ModelObservedRV
 from pytensor.compile import SharedVariable
-from pytensor.graph import FunctionGraph, Variable, ancestors, graph_replace, vectorize_graph
+from pytensor.graph import (
+    Constant,
+    FunctionGraph,
+    Variable,
+    ancestors,
+    graph_replace,
+    vectorize_graph,
+)
 from pytensor.raise_op import CheckAndRaise
 
 from pymc_moments.emulation.learning import LearnedDensity
@@ -105,12 +112,24 @@ def emulated_model(sources: Sources, densities: Sequence[LearnedDensity]) -> pm.
         renamed = {rv: new.named_vars[rv.name] for rv in old.free_RVs}
         vector = graph_replace(vector, renamed | frozen, strict=False)
         coded = density.statistics.at_zero(likelihood.simulation.observed[None])
-        value = density.log_density_graph(vector.reshape((1, size)), coded)
+        row = vector.reshape((1, size))
+        value = _with_arrays_shared(density.log_density_graph(row, coded), row)
         for var, constant in frozen.items():
             if var.name in new.named_vars:
                 value = _unless_changed(value, new.named_vars[var.name], constant.data)
         pm.Potential(likelihood.name, value, model=new)
     return new
+
+
+def _with_arrays_shared(value: Variable, start: Variable) -> Variable:
+    """Turn the constant arrays after `start` into inputs, so that a refit finds its code cached."""
+    arrays = [
+        var
+        for var in ancestors([value], blockers=[start])
+        if isinstance(var, Constant) and np.ndim(var.data) > 0 and var.data.dtype.kind in "fb"
+    ]
+    shared = {var: pytensor.shared(var.data.copy(), shape=var.type.shape) for var in arrays}
+    return graph_replace(value, shared)
 
 
 def _remove_simulator_likelihoods(fgraph: FunctionGraph) -> None:

@@ -9,6 +9,7 @@ import pandas as pd
 import xarray as xr
 
 from pymc_moments.emulation.coding import ArgumentCoding, StatisticCoding
+from pymc_moments.emulation.fence import Fence
 from pymc_moments.emulation.learning import LearnedDensity, Member
 from pymc_moments.emulation.rounds import Posterior, Simulations
 from pymc_moments.emulation.sources import Sources
@@ -34,9 +35,8 @@ def save(
     }
     for index, density in enumerate(posterior.densities):
         root = f"likelihood_{index}"
-        groups[root] = _dataset(
-            {"simulated": simulations.statistics[index], "fence": density.fence}
-        )
+        groups[root] = _dataset({"simulated": simulations.statistics[index]})
+        groups[f"{root}/fence"] = _fields(density.fence)
         groups[f"{root}/arguments"] = _fields(density.arguments)
         groups[f"{root}/statistics"] = _fields(density.statistics)
         for number, (mixture, network) in enumerate(density.members):
@@ -68,7 +68,7 @@ def load(
             _build(ArgumentCoding, node["arguments"]),
             _build(StatisticCoding, node["statistics"]),
             tuple(_member(node[f"members/{n}"]) for n in range(len(node["members"].children))),
-            node["fence"].to_numpy(),
+            _build(Fence, node["fence"]),
         )
         for node in nodes
     ]
@@ -96,6 +96,7 @@ def _signature(sources: Sources, points: np.ndarray) -> dict[str, np.ndarray]:
         "statistics": np.array(
             [f"{lik.name}: {name}" for lik in problem.likelihoods for name in lik.simulation.names]
         ),
+        "kinds_of_likelihood": np.where(sources.normal, "normal", "mixture"),
         "observed_data": np.concatenate([lik.simulation.observed for lik in problem.likelihoods]),
     }
     if points.shape[1] == problem.space.size:

@@ -37,6 +37,10 @@ class Values(NamedTuple):
     below: np.ndarray
     above: np.ndarray
 
+    def rows(self, part: slice) -> "Values":
+        """Select rows. A single row stands for all, and stays."""
+        return self if len(self.values) == 1 else Values(*(array[part] for array in self))
+
 
 @dataclass(frozen=True)
 class Mixture:

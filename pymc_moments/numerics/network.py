@@ -69,14 +69,17 @@ class Network:
             start = stop
         return layers
 
-    def __call__(self, inputs: Any, xp: Any = np) -> Any:
-        """Map (rows, inputs) to (rows, outputs). `xp` is ``numpy`` or ``pytensor.tensor``."""
+    def __call__(self, inputs: np.ndarray) -> np.ndarray:
+        """Map (rows, inputs) to (rows, outputs), in the precision of the inputs."""
         layers = [(m.astype(inputs.dtype), b.astype(inputs.dtype)) for m, b in self.layers]
-        return _forward(layers, inputs, xp)[0]
+        return _forward(layers, inputs, np)[0]
 
 
-def run_together(networks: Sequence[Network], inputs: Any, xp: Any = np) -> Any:
-    """Run networks of one shape in a single short graph, and return (networks, rows, outputs)."""
+def run_together(networks: Sequence[Network], inputs: Any, xp: Any) -> Any:
+    """Run networks of one shape in a single short graph, and return (networks, rows, outputs).
+
+    `xp` is ``numpy`` or ``pytensor.tensor``.
+    """
     layers = [
         (np.array([m for m, _ in same], float), np.array([b[None] for _, b in same], float))
         for same in zip(*(network.layers for network in networks), strict=True)

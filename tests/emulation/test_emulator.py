@@ -28,11 +28,11 @@ def summary(y):
     return {"level": y.sum(axis=1), "trend": y @ DESIGN[:, 1]}
 
 
-def regression(data=DATA, prior_sd=1.0, noise=1.0):
+def regression(data=DATA, prior_sd=1.0, noise=1.0, kind=pmm.ABC):
     with pm.Model(coords={"term": ["level", "trend"]}) as model:
         beta = pm.Normal("beta", 0, prior_sd, dims="term")
         means = pm.Data("design", DESIGN) @ beta
-        y = pmm.ABC("y", simulate, means, noise, summary=summary, observed=pm.Data("data", data))
+        y = kind("y", simulate, means, noise, summary=summary, observed=pm.Data("data", data))
         pm.Deterministic("first_residual", y[0] - beta[0])
     return model
 
@@ -93,6 +93,9 @@ def test_pytensor_and_numpy_agree_until_the_data_change(emulator):
     logp = model.compile_logp(mode=UNCOMPILED)
     points = [{"beta": beta} for beta in idata.posterior["beta"].to_numpy()[0]]
     np.testing.assert_allclose([*map(logp, points)], idata.sample_stats["lp"][0], atol=1e-4)
+    beyond_the_fence = MEAN + 30 * SD
+    expected = emulator._posterior.log_density(beyond_the_fence[None])[0]
+    assert logp({"beta": beyond_the_fence}) == pytest.approx(expected, rel=1e-4)
     slope = model.compile_dlogp(mode=UNCOMPILED)({"beta": MEAN + SD})
     exact = -np.linalg.solve(COVARIANCE, SD)
     np.testing.assert_allclose(slope * SD, exact * SD, atol=0.3)
@@ -108,7 +111,7 @@ def test_pytensor_and_numpy_agree_until_the_data_change(emulator):
 def test_save_load_and_extend(emulator, tmp_path):
     emulator.save(tmp_path / "emulator.nc")
     model = regression()
-    loaded = pmm.Emulator.load(tmp_path / "emulator.nc", model)
+    loaded = pmm.Emulator.load(tmp_path / "emulator.nc", model=model)
     assert loaded.check.equals(emulator.check)
     assert loaded.sample(random_seed=1).posterior.equals(emulator.sample(random_seed=1).posterior)
     extended = loaded.extend(500, **QUIET)
@@ -128,18 +131,19 @@ def test_save_load_and_extend(emulator, tmp_path):
         ({"data": DATA + 0.01}, "observed data"),
         ({"prior_sd": 2.0}, "priors"),
         ({"noise": 2.0}, "simulator arguments"),
+        ({"kind": pmm.SyntheticLikelihood}, "kinds of likelihood"),
     ],
 )
 def test_loading_refuses_another_model(emulator, tmp_path, change, named):
     emulator.save(tmp_path / "emulator.nc")
     with pytest.raises(ValueError, match=f"other {named}"):
-        pmm.Emulator.load(tmp_path / "emulator.nc", regression(**change))
+        pmm.Emulator.load(tmp_path / "emulator.nc", model=regression(**change))
 
 
 def test_loading_refuses_another_format(tmp_path):
     xr.Dataset(attrs={"format": "pymc_moments.emulator", "version": 2}).to_netcdf(tmp_path / "x.nc")
     with pytest.raises(ValueError, match="version 2"):
-        pmm.Emulator.load(tmp_path / "x.nc", regression())
+        pmm.Emulator.load(tmp_path / "x.nc", model=regression())
 
 
 def test_a_seed_fixes_every_simulation_and_the_budget_is_exact():
@@ -215,12 +219,39 @@ def test_data_that_are_odd_only_in_combination_are_reported():
         (lambda rng, mu: rng.normal(mu) * 0, 0.0, 500, "was constant"),
         (lambda rng, mu: rng.normal(mu), 0.0, 50, "Use at least 148"),
         (lambda rng, mu: rng.normal(mu), 0.0, 1e3 + 0.5, "whole number"),
+        (lambda rng, mu: rng.normal(mu), 0.0, 10**9, "Lower n_simulations"),
         (lambda rng, mu: rng.random((len(mu), 201)), np.zeros(201), 9999, "201 statistics"),
     ],
 )
 def test_hopeless_requests_are_refused(simulator, observed, n_simulations, message):
     with pytest.raises(ValueError, match=message):
         pmm.emulate(n_simulations, model=one_parameter(simulator, observed), **QUIET)
+
+
+def test_draws_that_cannot_fit_in_memory_are_refused(emulator):
+    with pytest.raises(ValueError, match="Ask for fewer"):
+        emulator.sample(10**10)
+    with pytest.raises(ValueError, match="Ask for fewer"):
+        pmm.sample_emulated(10**10, model=regression())
+
+
+def test_an_interrupted_fit_gives_a_model_and_can_be_saved(tmp_path):
+    calls = iter(range(500))
+
+    def interrupted(rng, mu):
+        if next(calls, None) is None:
+            raise KeyboardInterrupt
+        return rng.normal(mu, 0.5)
+
+    with pm.Model():
+        pmm.ABC("y", interrupted, pm.Normal("mu"), observed=0.3)
+        with pytest.warns(pmm.MomentsWarning, match="interrupted"):
+            smooth = pmm.emulate(3000, **QUIET)
+        smooth.emulator.save(tmp_path / "rough.nc")
+        with pytest.warns(pmm.MomentsWarning, match="could not be checked"):
+            idata = pmm.Emulator.load(tmp_path / "rough.nc").sample(1, random_seed=0)
+    logp = smooth.compile_logp(mode=UNCOMPILED)({"mu": idata.posterior["mu"].item()})
+    assert logp == pytest.approx(idata.sample_stats["lp"].item(), abs=1e-4)
 
 
 def test_a_model_without_a_simulator_is_refused():

@@ -11,6 +11,8 @@ from pymc_moments.emulation.coding import (
     informative_columns,
     warp,
 )
+from pymc_moments.emulation.fence import Fence
+from pymc_moments.emulation.rounds import ROUND_POWER, flattened
 from pymc_moments.model.graph import UNCOMPILED
 from pymc_moments.numerics.conditional_mixture import Mixture, Values, log_normal_mass
 from pymc_moments.numerics.mixture import StudentMixture
@@ -170,6 +172,30 @@ def test_constants_and_copies_are_left_out(rng):
     a, b = rng.random((2, 300))
     columns = [a, 0 * a + 7, b, a - 2 * b, np.exp(-b), a * b + rng.random(300)]
     assert informative_columns(np.column_stack(columns)).tolist() == [0, 2, 5]
+
+
+def test_products_and_ratios_are_left_out_unless_their_sign_is_news(rng):
+    mean, sd, sign = rng.normal(size=300), rng.gamma(3, size=300), rng.choice([-1, 1], 300)
+    columns = [mean, sd, 1e9 * sd / mean, sd**2 / mean, sign * sd * mean, rng.random(300) < 0.5]
+    assert informative_columns(np.column_stack(columns)).tolist() == [0, 1, 4, 5]
+
+
+def test_the_fence_ignores_a_stray_tail_that_no_simulation_bears_out(rng):
+    inputs = np.vstack([rng.normal(size=(1000, 1)), rng.normal(30, 1, (100, 1))])
+    gaps = np.abs(rng.normal(inputs[:, 0], 0.6))
+    ratings = np.maximum(stats.norm.logpdf(inputs[:, 0], 0, 0.6), -6)
+    for final in (False, True):
+        fence = Fence.around(inputs, ratings, gaps, np.ones(1100, bool), final)
+        assert (fence.penalty(np.array([[-1.8], [1.8]])) == 0).all()
+        assert fence.penalty(inputs[1000:]).min() > 100
+
+
+def test_rounds_flatten_the_peak_and_leave_deep_tails_alone():
+    drops = np.linspace(-5, 40, 1000)
+    found = flattened(drops, 3)
+    np.testing.assert_allclose(found[drops < 7], ROUND_POWER * drops[drops < 7])
+    np.testing.assert_allclose(found[drops > 13], drops[drops > 13])
+    assert (np.diff(found) > 0).all()
 
 
 def test_tempering_weighs_modes_of_different_widths(rng):

@@ -13,9 +13,9 @@ import pymc_moments as pmm
 from benchmarks import emulation, sbibm_tasks
 
 
-def sample(n_simulations, **options):
+def sample(n_simulations, random_seed=0, **options):
     idata = pmm.sample_emulated(
-        4000, n_simulations=n_simulations, random_seed=0, progressbar=False, **options
+        4000, n_simulations=n_simulations, random_seed=random_seed, progressbar=False, **options
     )
     assert idata.attrs["n_simulations"] <= n_simulations
     return idata
@@ -42,6 +42,44 @@ def test_a_prior_far_wider_than_the_posterior_in_tiny_units():
         mu = pm.Normal("mu", 0, 1e-5)
         pmm.SyntheticLikelihood("y", noisy, mu, 1e-9, observed=3e-6)
         assert_matches(sample(1500).posterior["mu"], 3e-6, 1e-9)
+
+
+@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.slow)])
+def test_vague_priors_on_a_mean_and_its_scale(seed):
+    @pmm.batched
+    def mean_and_variance(rng, mu, sd):
+        return np.column_stack(
+            [rng.normal(mu, sd / 30**0.5), sd**2 * rng.chisquare(29, len(mu)) / 29]
+        )
+
+    with pm.Model():
+        params = pm.Normal("mu", 0, 1000), pm.HalfCauchy("sd", 25)
+        pmm.ABC("y", mean_and_variance, *params, observed=[5.0, 0.25])
+        posterior = sample(3000, seed).posterior
+    # Both priors are flat here, which makes the variance inverse gamma.
+    variance = stats.invgamma(14, scale=29 * 0.25 / 2)
+    assert_matches(posterior["mu"], 5, np.sqrt(variance.mean() / 30))
+    assert_matches(posterior["sd"] ** 2, variance.mean(), variance.std())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [0, 1])
+def test_a_poisson_regression_whose_prior_spans_many_orders_of_magnitude(seed):
+    rng, truth = np.random.default_rng(5), np.array([1.0, 0.5, -0.3])
+    design = np.column_stack([np.ones(50), rng.normal(size=(50, 2))])
+
+    @pmm.batched
+    def sums(rng, beta):
+        return rng.poisson(np.exp(np.minimum(beta @ design.T, 30))) @ design
+
+    observed = sums(rng, truth[None])[0]
+    with pm.Model():
+        pmm.ABC("y", sums, pm.Normal("beta", 0, 10, shape=3), observed=observed)
+        draws = sample(5000, seed).posterior["beta"].to_numpy()[0]
+    grid = truth + rng.uniform(-0.6, 0.6, (200_000, 3))
+    logs = grid @ observed - np.exp(grid @ design.T).sum(axis=1) - (grid**2).sum(axis=1) / 200
+    for column, values in zip(draws.T, grid.T, strict=True):
+        assert_matches(column, *moments(values, np.exp(logs - logs.max())))
 
 
 @pytest.mark.slow
