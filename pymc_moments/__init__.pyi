@@ -7,10 +7,10 @@ from .diagnostics.diagnosis import diagnose as diagnose
 from .emulation.emulator import Emulator as Emulator
 from .emulation.emulator import emulate as emulate
 from .emulation.emulator import sample_emulated as sample_emulated
-from .estimation.mom.fit import mom as mom
 from .estimation.estimate import Estimate as Estimate
 from .estimation.gmm.fit import gmm as gmm
 from .estimation.gmm.fit import linear_gmm as linear_gmm
+from .estimation.mom.fit import mom as mom
 from .estimation.smm.fit import smm as smm
 from .generative.learned.fitted import FittedGenerator as FittedGenerator
 from .generative.learned.fitting import fit_generator as fit_generator

@@ -10,12 +10,11 @@ from arviz_stats.base import array_stats
 from pymc_moments.common import RandomSeed, check_choice, check_count
 from pymc_moments.diagnostics import plots
 from pymc_moments.diagnostics.check import FALSE_ALARM, Check, worst_names
-from pymc_moments.model.likelihoods import ABCSettings, Discrepancy
-from pymc_moments.numerics.regression import adjust_by_mode
+from pymc_moments.model.likelihoods import MOST_SCALE_ROWS, ABCSettings, Discrepancy
 from pymc_moments.numerics.weights import normalise, resample
-from pymc_moments.population.adjustment import ADJUSTMENTS, adjustable
+from pymc_moments.population.adjustment import ADJUSTMENTS, moved_points
 from pymc_moments.population.narrowing import check_keep
-from pymc_moments.population.table import SCALE_ROWS, ReferenceTable
+from pymc_moments.population.table import ReferenceTable
 from pymc_moments.simulation.layout import scalar_columns
 
 FEWEST_KEPT = 20
@@ -129,7 +128,7 @@ def _table_ranks(
     varies = np.ptp(points, axis=0) > 0
     settings = ABCSettings("uniform", "auto", "euclidean", None, 1)
     measure = Discrepancy("table", tuple(table.statistics), np.median(statistics, axis=0), settings)
-    rows = rng.permutation(len(points))[:SCALE_ROWS]
+    rows = rng.permutation(len(points))[:MOST_SCALE_ROWS]
     measure.learn_scale(statistics[rows, None], points[rows][:, varies])
 
     pit, shuffled = [], rng.permutation(len(points))
@@ -139,9 +138,9 @@ def _table_ranks(
         distances[row] = np.inf
         near = np.flatnonzero(distances <= np.partition(distances, count - 1)[count - 1])
         draws, weights = points[near], normalise(log_weight[near])
-        if adjust is not None and (moved := adjustable(problem, draws, weights) & varies).any():
-            gaps, ridge = statistics[near] - statistics[row], adjust == "ridge"
-            draws[:, moved] = adjust_by_mode(draws[:, moved], gaps, log_weight[near], ridge, rng)
+        if adjust is not None:
+            gaps = statistics[near] - statistics[row]
+            draws = moved_points(problem, draws, log_weight[near], gaps, adjust, rng)
         # The truth is one more draw, and a random place within its own weight makes ranks smooth.
         own = weights @ weights
         below = (weights @ (draws < points[row]))[varies]

@@ -74,7 +74,7 @@ def noise(
         n_sim = likelihood.n_sim = int(read.stats[f"synthetic_n_sim{suffix}"].max())
         pool = read.simulate(likelihood, read.typical_points(N_POINTS), N_ESTIMATES * n_sim)
         with warnings.catch_warnings(action="ignore", category=MomentsWarning):  # the fit gave them
-            likelihood.drop_redundant(pool)
+            likelihood.survey(pool, pool[:, 0])
             likelihood.learn(pool, 1)
         sizes.append([max(int(multiple * n_sim), 1) for multiple in MULTIPLES])
         sds.append([_noise(likelihood, pool, size) for size in sizes[-1]])

@@ -15,11 +15,20 @@ import pandas as pd
 
 from pymc_moments.common import check_choice, check_count, check_fits, is_auto
 from pymc_moments.model.synthetic import SyntheticEstimator
-from pymc_moments.numerics.distances import NORMS, decorrelation, robust_scale, trimmed_covariance
+from pymc_moments.numerics.distances import (
+    NORMS,
+    decorrelation,
+    robust_scale,
+    tightening,
+    trimmed_covariance,
+)
 from pymc_moments.numerics.kernels import KERNELS, log_mean_kernel
 from pymc_moments.numerics.relevance import MOST_ROWS, informative_weights
 from pymc_moments.simulation.marks import is_batched
 from pymc_moments.simulation.simulation import Simulation
+
+# Scales are learned from at most this many simulations.
+MOST_SCALE_ROWS = 20_000
 
 
 @dataclass(frozen=True)
@@ -76,10 +85,10 @@ class Discrepancy:
         self.scale = np.ones(len(names))
         self._rotation: np.ndarray | None = None
         self._weights: np.ndarray | None = None
-        self._whitens = settings.distance == "mahalanobis"
+        self.whitens = settings.distance == "mahalanobis"
         if settings.scale is None:
             # A user's distance gives the statistics a meaning that scaling would destroy.
-            self.learns_scale = self._whitens or (
+            self.learns_scale = self.whitens or (
                 self.width is None and not callable(settings.distance)
             )
         else:
@@ -119,19 +128,25 @@ class Discrepancy:
         Given their `points`, an automatic epsilon also weights statistics by their information.
         """
         statistics = outcomes.reshape(-1, outcomes.shape[-1])
-        rows = np.flatnonzero(~np.isnan(statistics[:, 0]))[:MOST_ROWS]
-        statistics = statistics[rows]
-        if len(statistics) < 10 + 2 * statistics.shape[1] * self._whitens:
+        rows = np.flatnonzero(~np.isnan(statistics[:, 0]))[:MOST_SCALE_ROWS]
+        statistics, sample = statistics[rows], statistics[rows[:MOST_ROWS]]
+        if len(sample) < 10 + 2 * sample.shape[1] * self.whitens:
             return False
-        self.scale = robust_scale(statistics, self.observed)
-        if self._whitens:
-            self._rotation = decorrelation(trimmed_covariance(statistics / self.scale))
+        self.scale = robust_scale(sample, self.observed)
+        if self.whitens:
+            self._rotation = decorrelation(trimmed_covariance(sample / self.scale))
         elif points is not None and self.width is None:
             scaled = (statistics - self.observed) / self.scale
             points = points[rows // outcomes.shape[1]]
             self._weights = informative_weights(points, scaled, self._weights)
-            self.scale = self.scale if self._weights is None else self.scale / self._weights
+            weights = self.weights
+            self.scale = self.scale / weights / tightening(scaled * weights, weights > 0.5)
         return True
+
+    @property
+    def weights(self) -> np.ndarray:
+        """How far each statistic counts for its information, up to 1."""
+        return np.ones(len(self.names)) if self._weights is None else self._weights
 
     def _set_scale(self, scale: Any) -> None:
         names = self.names
@@ -145,7 +160,7 @@ class Discrepancy:
         if isinstance(scale, str):
             raise ValueError(f"scale must be None, 'auto' or positive numbers, got {scale!r}.")
         values = np.asarray(scale, dtype=float)
-        if self._whitens and values.shape == (len(names), len(names)):
+        if self.whitens and values.shape == (len(names), len(names)):
             if np.isfinite(values).all() and np.allclose(values, values.T, atol=0):
                 self._rotation = decorrelation(values)
                 if self._rotation.shape == values.shape:

@@ -11,7 +11,7 @@ from pymc_moments.common import check_choice, check_count, check_fits, is_auto, 
 from pymc_moments.numerics import synthetic
 from pymc_moments.numerics.copula import semiparametric
 from pymc_moments.numerics.mismatch import fit_inflation, forgiving
-from pymc_moments.numerics.synthetic import log_synthetic_likelihood, redundant_columns
+from pymc_moments.numerics.synthetic import atom_width, log_synthetic_likelihood, redundant_columns
 from pymc_moments.numerics.whitening import (
     TOLERATED_LOSS,
     fit_whitening,
@@ -89,6 +89,7 @@ class SyntheticEstimator:
         self.least_automatic = max(self._floor, self.fewest + 9)
         self.n_sim = self.least_automatic if is_auto(settings.n_sim) else int(settings.n_sim)
         self._kept: np.ndarray | slice = slice(None)
+        self._units = np.ones(n_statistics)
         check_fits(
             3 * max(self.n_sim, n_statistics) * n_statistics,
             f"One estimate from {self.n_sim:,} simulations of {n_statistics:,} statistics",
@@ -125,12 +126,10 @@ class SyntheticEstimator:
 
     def outcomes(self, statistics: np.ndarray) -> np.ndarray:
         """Reduce (rows, n_sim, statistics) to one log-likelihood estimate a row."""
-        return log_synthetic_likelihood(
-            self.density,
-            statistics[:, :, self._kept],
-            self.simulation.observed[self._kept],
-            self.fewest,
+        values = log_synthetic_likelihood(
+            self.density, self._in_units(statistics), self._observed, self.fewest
         )
+        return values - np.log(self._units[self._kept]).sum()
 
     def scores(self, outcomes: np.ndarray) -> np.ndarray:
         """Return the estimates, which no scale affects."""
@@ -140,16 +139,20 @@ class SyntheticEstimator:
         """Return the log-likelihood estimates at a temperature."""
         return scores / min(width, np.finfo(float).max)
 
-    def drop_redundant(self, statistics: np.ndarray) -> None:
-        """Drop statistics that copy others, and name those that are constant in every simulation.
+    def survey(self, statistics: np.ndarray, scattered: np.ndarray) -> None:
+        """Find the units of point masses, drop statistics that copy others, and name constant ones.
 
-        `statistics` holds repeated simulations at several parameter values.
+        `statistics` holds repeated simulations at several parameter values, and `scattered` single
+        ones at many more, which show what happens only in a corner of the prior.
         """
         names, observed = np.array(self.simulation.names), self.simulation.observed
+        with np.errstate(over="ignore"):
+            widths = np.array([*map(atom_width, statistics.transpose(2, 0, 1), observed)])
+        self._units = np.where((widths > 0) & (widths < np.inf), widths, 1.0)
         succeeded = ~np.isnan(statistics[:, :, 0])
         if succeeded.sum() - succeeded.any(axis=1).sum() < 2 * (len(names) + 1):
             return
-        pooled = statistics[succeeded]
+        pooled = np.concatenate([statistics[succeeded], scattered[~np.isnan(scattered[:, 0])]])
         constant = (pooled == pooled[0]).all(axis=0)
         if (impossible := constant & (pooled[0] != observed)).any():
             raise ValueError(
@@ -157,8 +160,10 @@ class SyntheticEstimator:
                 f"{pooled[0, impossible]} in simulations, but observed at {observed[impossible]}. "
                 "Remove them from the summary, or change the model so that it can produce them."
             )
-        copies = redundant_columns(pooled[None]) & ~constant
-        if (noiseless := redundant_columns(statistics) & ~copies & ~constant).any():
+        # A copy that the data contradict is a copy in part of the prior only.
+        copies = redundant_columns(np.vstack([pooled, observed])[None]) & ~constant
+        noiseless = redundant_columns(statistics) & ~redundant_columns(statistics[succeeded][None])
+        if noiseless.any():
             raise ValueError(
                 f"The statistics {names[noiseless].tolist()} of {self.name!r} follow from the "
                 "parameters and the other statistics without noise, so they have no density. Add "
@@ -172,12 +177,20 @@ class SyntheticEstimator:
             # A constant one stays as a point mass, in case it varies where the pilot did not look.
             self._kept = np.flatnonzero(~copies)
 
+    def _in_units(self, statistics: np.ndarray) -> np.ndarray:
+        """Return the kept statistics, in units in which a point mass has a density of 1."""
+        return statistics[..., self._kept] / self._units[self._kept]
+
+    @property
+    def _observed(self) -> np.ndarray:
+        return self._in_units(self.simulation.observed)
+
     def _fewest(self, n_statistics: int) -> int:
         return n_statistics + 1
 
     def _successes(self, statistics: np.ndarray, fewest: int) -> Sequence[np.ndarray]:
         """Return the kept statistics of each point at which at least `fewest` succeeded."""
-        samples = (rows[~np.isnan(rows[:, 0])][:, self._kept] for rows in statistics)
+        samples = (self._in_units(rows[~np.isnan(rows[:, 0])]) for rows in statistics)
         return [sample for sample in samples if len(sample) >= fewest]
 
 
@@ -267,7 +280,7 @@ class ShrinkageEstimator(SyntheticEstimator):
 
         `statistics` holds simulations at draws that are picked for their share of the variance.
         """
-        observed = self.simulation.observed[self._kept]
+        observed = self._observed
         samples = self._successes(statistics, 2 * len(observed) + 10)
         plain, shrunk = (
             np.array([estimate(sample[None], observed)[0] for sample in samples])
@@ -326,7 +339,7 @@ class InflatedEstimator(SyntheticEstimator):
         """Fix the inflation, and name the statistics that get any."""
         self.searching = False
         if samples := self._successes(statistics, self.fewest + 9):
-            observed = self.simulation.observed[self._kept]
+            observed = self._observed
             self.inflation[self._kept] = fit_inflation(samples, observed)
         if self.inflation.any():
             worst = np.argsort(-self.inflation)[: np.count_nonzero(self.inflation)]

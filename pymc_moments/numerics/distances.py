@@ -5,6 +5,10 @@ from collections.abc import Callable
 import numpy as np
 
 MAD_TO_SD = 1.4826
+# The nearest rows lean if the shares on the two sides of the data differ by more than this.
+MOST_LEAN = 0.5
+# Within this scaled distance, a few statistics widen a posterior by less than about a tenth.
+WIDEST_RADIUS = 0.5
 
 
 def euclidean(gaps: np.ndarray) -> np.ndarray:
@@ -55,3 +59,33 @@ def trimmed_covariance(scaled: np.ndarray) -> np.ndarray:
     # Whole rows go, because clipping single values would break exact linear relations.
     usual = scaled[reach <= max(np.quantile(reach, 0.95), 5)]
     return np.atleast_2d(np.cov(usual, rowvar=False))
+
+
+def tightening(scaled: np.ndarray, eligible: np.ndarray) -> np.ndarray:
+    """Return what to multiply scaled gaps by, so that the nearest rows surround the data.
+
+    A statistic such as an outbreak's size takes its spread from far values. The nearest rows then
+    pile up to one side of it, as extinctions do. It is tightened as far as the others can afford.
+    """
+    factors, count = np.ones(scaled.shape[1]), max(100, len(scaled) // 70)
+    if scaled.shape[1] == 1 or len(scaled) < 5 * count:
+        return factors
+
+    def nearest(trial: np.ndarray) -> tuple[float, np.ndarray]:
+        distances = euclidean(scaled * trial)
+        radius = np.partition(distances, count)[count]
+        return radius, np.abs(np.sign(scaled[distances <= radius]).mean(axis=0)) * eligible
+
+    for _ in range(3):
+        leans = nearest(factors)[1]
+        worst, trial, before = leans.argmax(), factors.copy(), leans.max()
+        while leans[worst] > MOST_LEAN and trial[worst] < 1e12:
+            trial[worst] *= 2
+            radius, leans = nearest(trial)
+            if radius > WIDEST_RADIUS:
+                break
+            if leans[worst] < before - 0.1:
+                factors = trial.copy()
+        if factors[worst] == 1:
+            break
+    return factors

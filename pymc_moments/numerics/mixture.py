@@ -150,7 +150,6 @@ def _expectation_maximisation(
     points: np.ndarray, weights: np.ndarray, membership: np.ndarray, size: float
 ) -> tuple[float, np.ndarray, np.ndarray, np.ndarray]:
     """Return the mean log density, and the shares, means and Cholesky factors that give it."""
-    d = points.shape[1]
     score = -np.inf
     for _ in range(MOST_EM_STEPS):
         mass = membership * weights
@@ -159,13 +158,7 @@ def _expectation_maximisation(
         means = mass @ points / shares[:, None]
         gaps = points.T - means[:, :, None]
         scatter = (gaps * mass[:, None]) @ gaps.transpose(0, 2, 1)
-        # Thin components borrow from the pooled shape, which keeps every one invertible.
-        pooled = scatter.sum(axis=0)
-        pooled += np.diag(np.diag(pooled) * (1.0 if size < 3 * d else 1e-10) + 1e-24)
-        borrowed = 2 / size
-        factors = np.linalg.cholesky(
-            (scatter + borrowed * pooled) / (shares + borrowed)[:, None, None]
-        )
+        factors = np.linalg.cholesky(_steadied(scatter, mass, size))
         shares /= shares.sum()
         heights = np.log(shares) - _log_determinants(factors)
         joint = heights[:, None] - _squared_radii(points, means, _invert(factors)) / 2
@@ -175,6 +168,20 @@ def _expectation_maximisation(
             break
         membership = np.exp(joint - density)
     return score, shares, means, factors
+
+
+def _steadied(scatter: np.ndarray, mass: np.ndarray, size: float) -> np.ndarray:
+    """Return covariances that borrow from the pooled shape, which keeps every one invertible."""
+    d, shares = scatter.shape[1], mass.sum(axis=1)
+    pooled = scatter.sum(axis=0)
+    pooled += np.diag(np.diag(pooled) * (1.0 if size < 3 * d else 1e-10) + 1e-24)
+    # A component that many points show to be narrow, like a prior's spike, must not be swamped.
+    own = np.diagonal(scatter, axis1=1, axis2=2) / shares[:, None]
+    is_sure = shares**2 / np.einsum("kn,kn->k", mass, mass) >= 3 * d + 15
+    units = np.where(is_sure[:, None], np.clip(3 * np.sqrt(own / np.diag(pooled)), 1e-12, 1), 1.0)
+    borrowed = 2 / size
+    loan = borrowed * pooled * units[:, :, None] * units[:, None]
+    return (scatter + loan) / (shares + borrowed)[:, None, None]
 
 
 def _invert(factors: np.ndarray) -> np.ndarray:

@@ -12,12 +12,39 @@ from pymc_moments.numerics.weights import effective_size, normalise, weighted_va
 ADJUSTMENTS = (None, "linear", "ridge")
 # A line cannot be trusted out to an observed statistic this many sd from the particles' own.
 FARTHEST = 4
+FEWEST_IN_CLASS = 30
 
 
-def adjustable(problem: Problem, points: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Mark the coordinates that may move. A count that spans many values is as good as real."""
-    sd = np.sqrt(weighted_variance(points, weights))
-    return problem.linear & (sd > 2 * problem.space.discrete)
+def moved_points(
+    problem: Problem,
+    points: np.ndarray,
+    log_weights: np.ndarray,
+    gaps: np.ndarray,
+    adjust: str,
+    rng: np.random.Generator,
+) -> np.ndarray:
+    """Adjust the real coordinates, for each value of the labels and small counts by itself."""
+    sd = np.sqrt(weighted_variance(points, normalise(log_weights)))
+    # A count that spans many values is as good as real.
+    moving = problem.linear & (sd > 2 * problem.space.discrete) & (np.ptp(points, axis=0) > 0)
+    moved = points.copy()
+    labels = np.round(points[:, problem.space.discrete & ~moving]) + 0.0  # no negative zero
+    for rows in _classes(labels, log_weights) if moving.any() else ():
+        block = np.ix_(rows, moving)
+        moved[block] = adjust_by_mode(
+            points[block], gaps[rows], log_weights[rows], adjust == "ridge", rng
+        )
+    return moved
+
+
+def _classes(labels: np.ndarray, log_weights: np.ndarray) -> list[np.ndarray]:
+    """Mark the rows of each common value of the labels, and those of all rare values together."""
+    classes = np.zeros(len(labels), int)
+    if labels.size:
+        classes = np.unique(labels, axis=0, return_inverse=True)[1].ravel()
+        classes[np.bincount(classes)[classes] < FEWEST_IN_CLASS] = -1
+    members = (classes == label for label in np.unique(classes))
+    return [rows for rows in members if effective_size(log_weights[rows]) >= 10]
 
 
 def adjusted_particles(
@@ -31,8 +58,7 @@ def adjusted_particles(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the points and their log weights after adjustment. `names` label the gaps."""
     weights = normalise(log_weights)
-    moving = adjustable(problem, points, weights)
-    if not moving.any() or effective_size(log_weights) < 10:
+    if effective_size(log_weights) < 10:
         return points, log_weights
     beyond = lies_beyond(gaps, weights, FARTHEST)
     if beyond.any():
@@ -43,10 +69,7 @@ def adjusted_particles(
         )
     if beyond.all():
         return points, log_weights
-    adjusted = points.copy()
-    adjusted[:, moving] = adjust_by_mode(
-        points[:, moving], gaps[:, ~beyond], log_weights, adjust == "ridge", rng
-    )
+    adjusted = moved_points(problem, points, log_weights, gaps[:, ~beyond], adjust, rng)
     # Transforms keep bounds, but a potential can still rule a point out.
     inside = problem.log_density(adjusted) > -np.inf
     if weights[inside].sum() < 0.5:

@@ -5,8 +5,6 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from pymc_moments.numerics.distances import MAD_TO_SD
-from pymc_moments.numerics.proposals import around, defended
 from pymc_moments.numerics.weights import effective_size, log_sum
 from pymc_moments.population.narrowing import (
     below_tie,
@@ -19,15 +17,12 @@ from pymc_moments.population.particles import Particles
 if TYPE_CHECKING:
     from pymc_moments.population.smc import Annealer
 
-MOST_SEARCHES = 3
-
 
 class EpsilonRule:
     """Follows an annealer's rounds, and fixes its automatic epsilons once hits grow too rare."""
 
     def __init__(self, annealer: "Annealer") -> None:
         self.annealer = annealer
-        self._searches = 0
 
     @property
     def open(self) -> list[int]:
@@ -100,44 +95,14 @@ class EpsilonRule:
         return effort < 10 if below == run.widths else self._try(below, floor / 10)
 
     def _finds_better_region(self, floor: float) -> bool:
-        """Search again if the hits lie to one side of the data, as on a noisy plateau."""
+        """Go on if a search turns up a region where hits are closer, or more common."""
         run = self.annealer
-        if (
-            self._searches == MOST_SEARCHES
-            or run.affordable < 40 * run.size
-            or not self._one_sided()
-        ):
+        if not run.search.run_if_one_sided():
             return False
-        self._searches += 1
-        learning = [lik for lik in run.abc.values() if lik.learns_scale]
-        for likelihood in learning:  # these rounds are no basis for a scale
-            likelihood.learns_scale = False
-        run.proposal = run.group.broad
-        run.add_round(min(60 * run.size, run.affordable // 8))
-        for _ in range(2):
-            distances = sum(run.particles.scores[index].min(axis=1) for index in self.open)
-            nearest = run.particles.points[np.argsort(distances)[:6]]
-            run.proposal = defended(around(nearest, run.bulk), run.group.broad)
-            run.add_round(min(10 * run.size, run.affordable // 8))
-        for likelihood in learning:
-            likelihood.learns_scale = True
         closer = [width / 2 if i in self.open else width for i, width in enumerate(run.widths)]
         if effective_size(self._log_kernel(run.particles, closer)) >= run.size / 3:
             return self._try(closer, floor)
-        run.refit()
-        return False
-
-    def _one_sided(self) -> bool:
-        run = self.annealer
-        log_kernel = self._log_kernel(run.particles, run.widths)
-        hits = log_kernel > np.sort(log_kernel)[-min(run.size, len(log_kernel))] - 1
-        for index in self.open:
-            nearest = run.particles.scores[index][hits].argmin(axis=1)
-            gaps = run.particles.outcomes[index][hits, nearest] - run.abc[index].observed
-            centre = np.median(gaps, axis=0)
-            if (np.abs(centre) > 3 * MAD_TO_SD * np.median(np.abs(gaps - centre), axis=0)).any():
-                return True
-        return False
+        return self._try(run.widths, 2 * floor)
 
     def _try(self, widths: list[float], floor: float) -> bool:
         """Go on from lower widths, if a proposal fitted there would hit often enough."""

@@ -6,11 +6,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pymc as pm
+from rich.progress import Progress
 from scipy.special import softmax
+from scipy.stats import ks_2samp
 
 from pymc_moments.common import RandomSeed, check_count, progress_bar, warn
 from pymc_moments.model.likelihoods import ABCLikelihood
 from pymc_moments.model.problem import Problem
+from pymc_moments.numerics.weights import resample
 from pymc_moments.population.groups import whole_group
 from pymc_moments.population.importance import draw_prior
 from pymc_moments.population.pilot import ABC_BUDGET
@@ -19,7 +22,9 @@ from pymc_moments.population.run import Run, abc_problem
 from pymc_moments.population.smc import Annealer
 from pymc_moments.simulation.workers import sharing_workers
 
-PRIOR_DRAWS = 2000
+SCALE_DRAWS = 2000
+# A model that fits far worse than the best would take any number of simulations to measure well.
+MOST_SIMULATIONS_A_DRAW = 1000
 
 
 @sharing_workers
@@ -34,8 +39,8 @@ def compare_abc(
     """Compare models of the same statistics by their ABC evidence.
 
     The evidence is the prior predictive mean of the kernel. It is comparable only under one
-    distance and one epsilon, so automatic scales come from all the models' simulations together,
-    and an automatic epsilon is the smallest that any model would get.
+    distance and one epsilon, so each statistic gets the tightest automatic scale of any model,
+    and an automatic epsilon is the smallest that any model would then get.
 
     The result concerns the statistics, and not the data. Statistics that are sufficient within each
     model can still fail to tell the models apart.
@@ -45,7 +50,8 @@ def compare_abc(
     models : dict of pm.Model
         Each has one `ABC` likelihood, with the same observed statistics and options.
     draws : int
-        The effective sample size for each model. The log evidence has an error near 1 / √draws.
+        The effective sample size for each model. The log evidence has an error near 1 / √draws,
+        or more for a model that fits too badly to get there.
     executor : optional
         Where simulations run. By default, in this process.
     random_seed : int or Generator, optional
@@ -80,28 +86,12 @@ def compare_abc(
     rng = np.random.default_rng(random_seed)
     problems = {name: abc_problem(model, executor) for name, model in models.items()}
     likelihoods = _comparable(problems)
-    samples = [draw_prior(problem, PRIOR_DRAWS, rng) for problem in problems.values()]
-    _share_settings(list(problems.values()), likelihoods, samples, rng)
+    _share_settings(list(problems.values()), likelihoods, rng)
 
-    rows = {}
     with progress_bar(progressbar) as bar:
-        for name, problem in problems.items():
-            task, run = (
-                bar.add_task(str(name), total=draws, status=""),
-                Run(problem, draws, None, rng),
-            )
-            # Fresh particles from a finished proposal give an unbiased evidence.
-            for stage in run.sequential(pooled=False):
-                bar.update(
-                    task,
-                    completed=stage.weighted_ess,
-                    status=f"{problem.n_simulations:,} simulations",
-                )
-            population = run.collector.population
-            rows[name] = (
-                *log_evidence(population.log_weights, population.n_drawn),
-                problem.n_simulations,
-            )
+        rows = {
+            name: _evidence(name, problem, draws, bar, rng) for name, problem in problems.items()
+        }
     table = pd.DataFrame.from_dict(
         rows, orient="index", columns=["log_evidence", "log_evidence_se", "n_simulations"]
     )
@@ -117,6 +107,21 @@ def compare_abc(
     table.insert(3, "probability_se", np.sqrt(slopes**2 @ errors**2))
     table.insert(4, "epsilon", likelihoods[0].width)
     return table.sort_values("log_evidence", ascending=False)
+
+
+def _evidence(
+    name: str, problem: Problem, draws: int, bar: Progress, rng: np.random.Generator
+) -> tuple[float, float, int]:
+    """Return a model's log evidence, its error, and the simulations that it has taken."""
+    task, run = bar.add_task(str(name), total=draws, status=""), Run(problem, draws, None, rng)
+    # Fresh particles from a finished proposal give an unbiased evidence.
+    for stage in run.sequential(pooled=False):
+        status = f"{problem.n_simulations:,} simulations"
+        bar.update(task, completed=stage.weighted_ess, status=status)
+        if run.collector.n_drawn >= max(MOST_SIMULATIONS_A_DRAW * draws, ABC_BUDGET):
+            break
+    population = run.collector.population
+    return *log_evidence(population.log_weights, population.n_drawn), problem.n_simulations
 
 
 def _comparable(problems: Mapping[str, Problem]) -> list[ABCLikelihood]:
@@ -145,25 +150,55 @@ def _comparable(problems: Mapping[str, Problem]) -> list[ABCLikelihood]:
 
 
 def _share_settings(
-    problems: list[Problem],
-    likelihoods: list[ABCLikelihood],
-    samples: list[tuple[np.ndarray, np.ndarray]],
-    rng: np.random.Generator,
+    problems: list[Problem], likelihoods: list[ABCLikelihood], rng: np.random.Generator
 ) -> None:
     """Settle automatic scales and epsilon, alike for all models."""
-    if likelihoods[0].learns_scale:
+    first, pairs = likelihoods[0], list(zip(problems, likelihoods, strict=True))
+    automatic, learns, whitens = first.width is None, first.learns_scale, first.whitens
+    samples = [_plausible_points(problem, automatic and learns, rng) for problem in problems]
+    if learns:
         simulated = [
-            problem.outcomes(likelihood, points[log_weights > -np.inf], rng)[:, :1]
-            for problem, likelihood, (points, log_weights) in zip(
-                problems, likelihoods, samples, strict=True
-            )
+            problem.outcomes(likelihood, points, rng)[:, :1]
+            for (problem, likelihood), points in zip(pairs, samples, strict=True)
         ]
+        shared = _shared_scale(likelihoods, simulated) if automatic and not whitens else None
         for likelihood in likelihoods:
-            likelihood.learn_scale(np.concatenate(simulated))
+            if shared is None:
+                likelihood.learn_scale(np.concatenate(simulated))
+            else:
+                likelihood.scale = shared
             likelihood.learns_scale = False
-    if likelihoods[0].width is None:
-        for problem in problems:
-            list(Annealer(whole_group(problem, rng), rng, ABC_BUDGET).run())
+    if automatic:
+        for problem, likelihood in pairs:
+            likelihood.width = None
+            _annealed(problem, rng)
         smallest = min(np.inf if lik.width is None else lik.width for lik in likelihoods)
         for likelihood in likelihoods:
             likelihood.width = smallest
+
+
+def _annealed(problem: Problem, rng: np.random.Generator) -> Annealer:
+    annealer = Annealer(whole_group(problem, rng), rng, ABC_BUDGET)
+    list(annealer.run())
+    return annealer
+
+
+def _plausible_points(problem: Problem, fitted: bool, rng: np.random.Generator) -> np.ndarray:
+    """Draw from the prior, which must be proper, or from a pilot run's posterior."""
+    points, log_weights = draw_prior(problem, SCALE_DRAWS, rng)
+    if not fitted:
+        return points[log_weights > -np.inf]
+    annealer = _annealed(problem, rng)
+    return annealer.particles.points[resample(annealer.log_weights(), SCALE_DRAWS, rng)]
+
+
+def _shared_scale(likelihoods: list[ABCLikelihood], simulated: list[np.ndarray]) -> np.ndarray:
+    """Give each statistic the tightest scale that any model's pilot run found.
+
+    A statistic that says nothing within the models keeps its full weight if it tells them apart.
+    """
+    first, *others = (outcomes[:, 0] for outcomes in simulated)
+    differs = np.zeros(first.shape[1], bool)
+    for other in others:
+        differs |= ks_2samp(first, other, method="asymp", nan_policy="omit").pvalue < 1e-3
+    return np.min([lik.scale * np.where(differs, lik.weights, 1) for lik in likelihoods], axis=0)

@@ -10,7 +10,7 @@ from pymc_moments.model.problem import Problem
 from pymc_moments.model.recording import Origin
 from pymc_moments.numerics.mixture import StudentMixture, blend
 from pymc_moments.numerics.proposals import TAIL_DOF, fit_bulk
-from pymc_moments.numerics.weights import effective_size, resample
+from pymc_moments.numerics.weights import clip_largest, effective_size, resample
 
 PRIOR_DRAWS = 4000
 # Values of the other variables that are tried before a point counts as outside the support.
@@ -85,8 +85,8 @@ class Group:
         self._anchors = self._prior_anchors = np.empty((0, self.size))
         self._floor = -np.inf
         self.broad, typical = self._fit_broad(cover.points[:, coordinates], rng)
-        self._prior_anchors = typical[:ANCHORS]
-        self.anchor(typical[ANCHORS:])
+        self._prior_anchors = self._outermost(typical)
+        self.anchor(typical)
 
     def anchor(self, points: np.ndarray) -> None:
         """Take the first few of these points, such as posterior draws, as plausible."""
@@ -111,6 +111,14 @@ class Group:
             values, floor = self.problem.log_density(points), self._floor
         values[values < floor] = -np.inf
         return values
+
+    def _outermost(self, points: np.ndarray) -> np.ndarray:
+        """Return the least plausible draws, so that a prior's rare and wide part stays in."""
+        if not self.proper:
+            return points[-ANCHORS:]
+        density = self.broad.log_density if self.conditional else self.problem.log_density
+        values = density(points)
+        return points[np.argsort(np.where(values > -np.inf, values, np.inf))[:ANCHORS]]
 
     def _floor_below(self, anchors: np.ndarray) -> float:
         inside = anchors[anchors > -np.inf]
@@ -159,7 +167,7 @@ class Group:
     def _fit_broad(
         self, points: np.ndarray, rng: np.random.Generator
     ) -> tuple[StudentMixture, np.ndarray]:
-        """Return the likeness of the prior, and some typical points."""
+        """Return the likeness of the prior, and draws that are like its own."""
         if not self.proper:
             centre = np.median(points, axis=0)
             factor = np.diag(np.median(np.abs(points - centre), axis=0))
@@ -181,7 +189,9 @@ class Group:
             adapted = blend([_with_tails(fit_bulk(draws, log_weights, rng)), broad], [0.9, 0.1])
         if inside == 0:
             return adapted, points
-        return adapted, rng.permutation(draws[resample(log_weights, 2 * ANCHORS, rng)])
+        return adapted, rng.permutation(
+            draws[resample(clip_largest(log_weights, 20), len(draws), rng)]
+        )
 
 
 def _fit_every_scale(points: np.ndarray, rng: np.random.Generator) -> StudentMixture:

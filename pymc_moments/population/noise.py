@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 TARGET_NOISE = 1.0
 MOST_N_SIM = 5000
 REPEATS = 6
+SURVEY_DRAWS = 1000
 # An estimator learns from simulations at this many points, whenever the temperature has fallen
 # by COOLING, and at temperature 1 until the posterior stays where it is.
 LESSON_POINTS = 24
@@ -39,6 +40,7 @@ class Tuner:
     def __init__(self, annealer: "Annealer", index: int, likelihood: SyntheticEstimator) -> None:
         self.annealer, self.index, self.likelihood = annealer, index, likelihood
         self.noise = 0.0
+        self._succeeding = 1.0
         self._final_lessons = 0
         self._learned_at = np.inf
         audited = isinstance(likelihood, ShrinkageEstimator)
@@ -54,11 +56,15 @@ class Tuner:
         """Drop redundant statistics, and give the estimator a first look at the prior."""
         group, likelihood = self.annealer.group, self.likelihood
         likelihood.searching = True
-        points = group.broad.draw(200, self.annealer.rng)
-        points = points[group.log_prior(points) > -np.inf][:LESSON_POINTS]
+        allowed = self.annealer.budget // 10
+        scattered = group.broad.draw(max(min(SURVEY_DRAWS, allowed // 5), 200), self.annealer.rng)
+        scattered = scattered[group.log_prior(scattered) > -np.inf]
+        points = scattered[:LESSON_POINTS]
         repeats = max(likelihood.n_sim, len(likelihood.simulation.names) // 4)
-        if 0 < len(points[:20]) * repeats <= self.annealer.budget // 10:
-            likelihood.drop_redundant(self._simulate(points[:20], repeats))
+        repeats = min(repeats, allowed // LESSON_POINTS)
+        if len(points) and repeats > 1:
+            singles = self._simulate(scattered[: allowed // 5], 1)[:, 0]
+            likelihood.survey(self._simulate(points, repeats), singles)
         if likelihood.learns and self._lesson_size(1) < likelihood.lesson_size(1) // 10:
             raise ValueError(
                 f"The budget {self.annealer.budget} is too small to fit the "
@@ -144,7 +150,11 @@ class Tuner:
         if n_points * REPEATS * likelihood.n_sim > annealer.left:
             return None
         points = self._typical_points(n_points)
+        simulation = likelihood.simulation
+        before = simulation.n_simulations, simulation.n_failed
         self.noise = log_likelihood_noise(annealer.group, likelihood, points, annealer.rng)
+        failed = (simulation.n_failed - before[1]) / (simulation.n_simulations - before[0])
+        self._succeeding = max(1 - failed, 1e-3)
         return self.noise * len(annealer.synthetic) ** 0.5 / TARGET_NOISE
 
     def _quieten(self) -> None:
@@ -168,7 +178,7 @@ class Tuner:
             excess = self._excess_noise(24)
             if excess is None or not is_auto(likelihood.settings.n_sim):
                 return
-            n_sim = simulations_for(likelihood, min(excess, 3))
+            n_sim = simulations_for(likelihood, min(excess, 3), self._succeeding)
             ratio, likelihood.n_sim = noise_ratio(likelihood, n_sim), n_sim
             self.noise /= ratio
             if 0.7 < ratio < 1.4:
@@ -185,10 +195,16 @@ def log_likelihood_noise(
     return float(np.sqrt(np.median(noise_variances(values)) / (1 - 2 / (9 * (REPEATS - 1))) ** 3))
 
 
-def simulations_for(likelihood: SyntheticEstimator, noise_ratio: float) -> int:
-    """Return the `n_sim` that divides the present noise by `noise_ratio`."""
+def simulations_for(
+    likelihood: SyntheticEstimator, noise_ratio: float, succeeding: float = 1.0
+) -> int:
+    """Return the `n_sim` that divides the present noise by `noise_ratio`.
+
+    Only the share of simulations that is `succeeding` counts toward the least number.
+    """
     wanted = likelihood.fewest - 1 + _spare(likelihood, likelihood.n_sim) * noise_ratio**2
-    return int(np.clip(wanted, likelihood.least_automatic, max(MOST_N_SIM, 10 * likelihood.fewest)))
+    least = likelihood.least_automatic / succeeding
+    return int(np.clip(wanted, least, max(MOST_N_SIM, 10 * likelihood.fewest)))
 
 
 def noise_ratio(likelihood: SyntheticEstimator, n_sim: int) -> float:

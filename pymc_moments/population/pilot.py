@@ -14,7 +14,7 @@ from pymc_moments.numerics.regression import separate_modes
 from pymc_moments.numerics.weights import effective_size, normalise
 from pymc_moments.population.groups import Group, independent_groups
 from pymc_moments.population.noise import TARGET_NOISE, simulations_for
-from pymc_moments.population.reports import report_ties, report_widening
+from pymc_moments.population.reports import report_epsilon
 from pymc_moments.population.results import Population
 from pymc_moments.population.smc import Annealer
 
@@ -86,8 +86,8 @@ def _run_pilot(group: Group, rng: np.random.Generator, budget: int | None) -> Pi
         population = Population(
             group.problem, likelihoods, annealer.widths, annealer.particles, np.inf
         )
-        report_ties(population)
-        report_widening(population, np.array(group.problem.space.names)[group.coordinates].tolist())
+        names = np.array(group.problem.space.names)[group.coordinates].tolist()
+        report_epsilon(population, names, adjusted=False)
 
     advice = [
         f"raise epsilon of {lik.name!r} above {lik.width:.3g}" for lik in annealer.abc.values()

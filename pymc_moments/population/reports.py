@@ -14,7 +14,14 @@ REPORTED_WIDENING = 1.2
 MOST_PARTICLES = 3000
 
 
-def report_ties(population: Population) -> None:
+def report_epsilon(population: Population, names: Sequence[str], adjusted: bool) -> None:
+    """Say what an automatic epsilon has cost the parameters, which `names` label."""
+    _report_ties(population)
+    if not adjusted:
+        _report_widening(population, names)
+
+
+def _report_ties(population: Population) -> None:
     """Warn if an automatic epsilon is stuck on a plateau of tied distances."""
     likelihoods = population.likelihoods
     parts = zip(likelihoods, population.particles.scores, population.widths, strict=True)
@@ -27,7 +34,7 @@ def report_ties(population: Population) -> None:
             )
 
 
-def report_widening(population: Population, names: Sequence[str]) -> None:
+def _report_widening(population: Population, names: Sequence[str]) -> None:
     """Log a warning if the parameters still follow their statistics."""
     likelihoods, log_weights = population.likelihoods, population.log_weights
     if (

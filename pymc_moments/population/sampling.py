@@ -10,7 +10,7 @@ import xarray as xr
 from pymc_moments.common import RandomSeed, check_choice, check_count, progress_bar
 from pymc_moments.population.adjustment import ADJUSTMENTS
 from pymc_moments.population.narrowing import check_keep
-from pymc_moments.population.reports import report_ties, report_widening
+from pymc_moments.population.reports import report_epsilon
 from pymc_moments.population.results import Population
 from pymc_moments.population.run import Run, Stage, abc_problem
 from pymc_moments.simulation.store import StorePath
@@ -108,9 +108,7 @@ def sample_abc(
         population, interrupted = _follow(run, stages, history, method, progressbar)
     if keep is None and not interrupted:
         population = population.below_ties()
-        report_ties(population)
-        if adjust is None:
-            report_widening(population, problem.space.names)
+        report_epsilon(population, problem.space.names, adjust is not None)
     attrs = {
         "method": method,
         "n_simulations": problem.n_simulations,

@@ -20,11 +20,14 @@ from pymc_moments.population.groups import ANCHORS, Group
 from pymc_moments.population.narrowing import narrow
 from pymc_moments.population.noise import Tuner
 from pymc_moments.population.particles import Particles, Round, gather
+from pymc_moments.population.search import Search
 
 # Each round multiplies the effective sample size by this, and narrowing then divides it again.
 GROWTH = 3
 # Log-likelihoods this far below the best add nothing that matters to a weighted sum.
 NEGLIGIBLE = 20.0
+# Hits this rare may mean that the particles are in the wrong place.
+RARE = 0.02
 POOL_ELEMENTS = 2**24
 SIMULATIONS_TO_GIVE_UP = 20_000
 
@@ -74,7 +77,7 @@ class Annealer:
         self.bulk = self.proposal = group.broad
         self.stages: list[StudentMixture] = []
         self.rounds: list[Round] = []
-        self.rule = EpsilonRule(self)
+        self.rule, self.search = EpsilonRule(self), Search(self)
         self.particles: Particles
         self.efficiency = 1.0
         self.closest = dict.fromkeys(self.abc, np.inf)
@@ -231,6 +234,8 @@ class Annealer:
         self.refit()
         if self.rule.open and self.cuts:
             self.rule.review(before)
+        elif not (self.synthetic or self.search.count) and (self.arrived or self.efficiency < RARE):
+            self.search.run_if_one_sided()
         for tuner in self.tuners:
             tuner.advance()
 

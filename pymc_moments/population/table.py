@@ -15,21 +15,19 @@ from pymc_moments.common import (
     check_choice,
     check_count,
 )
-from pymc_moments.model.likelihoods import ABCSettings, Discrepancy
+from pymc_moments.model.likelihoods import MOST_SCALE_ROWS, ABCSettings, Discrepancy
 from pymc_moments.model.problem import Problem
 from pymc_moments.numerics.weights import effective_size
 from pymc_moments.population.adjustment import ADJUSTMENTS
 from pymc_moments.population.narrowing import check_keep, count_to_keep, narrow
 from pymc_moments.population.particles import Particles
-from pymc_moments.population.reports import report_ties
+from pymc_moments.population.reports import report_epsilon
 from pymc_moments.population.results import Population
 from pymc_moments.population.stored import read_table
 from pymc_moments.simulation.layout import element_names
 from pymc_moments.simulation.store import StorePath
 
 FORMAT = "pymc_moments reference table 1"
-# Scales are learned from about this many rows.
-SCALE_ROWS = 20_000
 
 
 class ReferenceTable:
@@ -170,12 +168,13 @@ class ReferenceTable:
         population = Population(self.problem, [measure], widths, particles, len(self))
         if keep is None:
             population = population.below_ties()
-            report_ties(population)
         if effective_size(population.log_weights) == 0:
             raise RuntimeError(
                 f"No simulation lies within epsilon {epsilon}; the best distance is "
                 f"{particles.scores[0].min():.3g}. Raise epsilon, or use keep=0.01."
             )
+        if keep is None:
+            report_epsilon(population, self.problem.space.names, adjust is not None)
         attrs = {"method": "table", "n_simulations": len(self)}
         tree = population.to_datatree(draws, adjust, rng, attrs)
         return (
@@ -254,10 +253,7 @@ class ReferenceTable:
             flat = np.ravel(np.asarray(observed, dtype=float))
             if len(flat) not in (len(names), self.statistics.shape[1]):
                 raise ValueError(f"observed has {len(flat)} values; give one for each of {names}.")
-            values = pd.Series(
-                flat,
-                index=self.statistics.columns if len(flat) == self.statistics.shape[1] else names,
-            )
+            values = pd.Series(flat, names if len(flat) == len(names) else self.statistics.columns)
         values = values.reindex(names)
         if missing := list(values.index[~np.isfinite(values)]):
             raise ValueError(f"observed lacks finite values for the statistics {missing}.")
@@ -281,7 +277,7 @@ class ReferenceTable:
         if not np.isfinite(points).all():
             raise ValueError("Some parameters in the table lie outside the model's priors.")
         if measure.learns_scale:
-            rows = slice(None, None, max(len(self) // SCALE_ROWS, 1))
+            rows = slice(None, None, max(len(self) // MOST_SCALE_ROWS, 1))
             measure.learn_scale(outcomes[rows], points[rows])
         supply = np.full(len(self), np.log(len(self)))
         return Particles(points, self.log_weight, supply, [outcomes], [measure.scores(outcomes)])
