@@ -21,7 +21,7 @@ from pytensor.link.c.op import COp
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.math import Dot
-from pytensor.tensor.subtensor import Subtensor
+from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor
 from pytensor.tensor.utils import import_func_from_string
 
 from pymc_moments.model.graph import without_c
@@ -170,6 +170,9 @@ def _blockwise(node: Apply) -> Step | None:
         return _as_step(FunctionGraph(batches, output))
     if isinstance(op.core_op, Subtensor) and op.signature == "(i00),()->()":
         return lambda vectors, index: np.take_along_axis(vectors, index[..., None], -1)[..., 0]
+    if isinstance(op.core_op, AdvancedSubtensor) and op.signature == "(i00),(i10)->(o00)":
+        is_mask = node.inputs[1].dtype == "bool"
+        return None if is_mask else functools.partial(np.take_along_axis, axis=-1)
     is_product = isinstance(op.core_op, Dot) and op.signature == "(m,k),(k,n)->(m,n)"
     return np.matmul if is_product else None
 

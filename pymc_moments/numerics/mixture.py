@@ -34,7 +34,9 @@ class StudentMixture:
 
     def draw(self, size: int, rng: np.random.Generator) -> np.ndarray:
         """Return independent draws, of shape (size, d)."""
-        counts = rng.multinomial(size, self.weights)
+        # NumPy's draw jumps at a chance of one half, so last digits must not reach it.
+        weights = self.weights.astype(np.float32).astype(float)
+        counts = rng.multinomial(size, weights / weights.sum())
         points = rng.standard_normal((size, self.means.shape[1]))
         parts = np.split(points, np.cumsum(counts)[:-1])
         for part, mean, factor, dof in zip(parts, self.means, self.factors, self.dofs, strict=True):

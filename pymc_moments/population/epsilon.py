@@ -97,12 +97,13 @@ class EpsilonRule:
     def _finds_better_region(self, floor: float) -> bool:
         """Go on if a search turns up a region where hits are closer, or more common."""
         run = self.annealer
+        before = self._hit_rate(run.widths, run.log_chances())
         if not run.search.run_if_one_sided():
             return False
         closer = [width / 2 if i in self.open else width for i, width in enumerate(run.widths)]
         if effective_size(self._log_kernel(run.particles, closer)) >= run.size / 3:
             return self._try(closer, floor)
-        return self._try(run.widths, 2 * floor)
+        return self._try(run.widths, 2 * max(floor, before))
 
     def _try(self, widths: list[float], floor: float) -> bool:
         """Go on from lower widths, if a proposal fitted there would hit often enough."""
