@@ -35,11 +35,12 @@ class RandomWalkMove:
         )
         self.factor = np.linalg.qr(rows, mode="r")
 
-    def run(self, iterations: int, record: Record) -> None:
-        """Run `iterations`."""
+    def run(self, iterations: int, record: Record, most_moves: float = np.inf) -> None:
+        """Run `iterations`. Stopping at `most_moves` is not exact, and so is for annealing only."""
         walker, rng = self.walker, self.walker.rng
         record.proposals += iterations
-        while iterations:
+        last = record.accepted + most_moves
+        while iterations and record.accepted < last:
             size, state = min(iterations, self.batch), walker.state
             log_stretch = 0.7 * rng.standard_normal(size)
             normal = rng.standard_normal((size, walker.group.size))

@@ -126,7 +126,9 @@ class GroupSampler:
             self._independent = move = AnnealingMove(
                 walker, self.pilot.ladder, self._bulk, self._effort, self._stock, left
             )
-            self._move(1)
+            move.run(1, 1, self._far)
+            # At a wide epsilon most steps are taken, and each throws the rest of its batch away.
+            self._local.run(self.n_local, self._near, most_moves=1)
             self._stock = move.stock
             if was_alive and not walker.alive:
                 walker.set_widths(previous)
