@@ -18,6 +18,8 @@ from pymc_moments.numerics.synthetic import redundant_columns
 
 # Standardised values beyond this grow logarithmically.
 LINEAR_RANGE = 5.0
+# A statistic's values stand for cells once more than this share of them are repeats.
+REPEAT_SHARE = 0.02
 # Stands for the open end of the lowest and the highest cell.
 OPEN_END = 1e9
 # What a warp must gain over the straight line, in nats a simulation.
@@ -138,13 +140,15 @@ class ArgumentCoding:
 class StatisticCoding:
     """Statistics as whitened residuals from a linear regression on the network's inputs.
 
-    Every step is triangular and increasing, and its Jacobian is free of the parameters, so the
+    Every step is one to one and triangular, and its Jacobian is free of the parameters, so the
     likelihood changes only by a constant factor.
 
     Attributes
     ----------
     kept : ndarray of int
         The statistics that carry information of their own.
+    moves : ndarray of shape (2, kept)
+        A value to replace, or NaN for none, and its stand-in. See `_spike_moves`.
     edges : ndarray of shape (edges, kept)
         For a statistic with repeated values, the midpoints between them, padded with infinity.
     knots, center, rotation : ndarray
@@ -154,6 +158,7 @@ class StatisticCoding:
     """
 
     kept: np.ndarray
+    moves: np.ndarray
     edges: np.ndarray
     knots: np.ndarray
     center: np.ndarray
@@ -170,10 +175,12 @@ class StatisticCoding:
         focus: np.ndarray,
         straight: bool = False,
     ) -> "StatisticCoding":
-        """Fit to simulations that succeeded. `straight` rules out warps."""
+        """Fit to simulations that succeeded. `straight` keeps the statistics' own scales."""
         kept = informative_columns(statistics)
-        statistics = statistics[:, kept]
-        edges = _cell_edges(np.vstack([statistics, observed[kept]]))
+        statistics, observed = statistics[:, kept], observed[kept]
+        moves = np.full((2, len(kept)), np.nan) if straight else _spike_moves(statistics, observed)
+        statistics, observed = _moved(statistics, moves), _moved(observed, moves)
+        edges = _cell_edges(np.vstack([statistics, observed]))
         near, inputs = statistics[focus], inputs[focus]
         latest = slice(-MAX_WARP_ROWS, None)
         features = _polynomial(inputs[latest])
@@ -181,9 +188,7 @@ class StatisticCoding:
         low, high = _bounded_cells(near[latest], edges)
         spread = low + (high - low) * _scattered(len(low))[:, None]
         shares = () if straight else WARP_SHARES
-        knots = fit_warp(
-            spread, _ends(statistics), features, _outer_edges(edges), shares, observed[kept]
-        )
+        knots = fit_warp(spread, _ends(statistics), features, _outer_edges(edges), shares, observed)
 
         warped = warp(near, knots)
         center = np.median(warped, axis=0)
@@ -197,11 +202,11 @@ class StatisticCoding:
         slopes = np.linalg.solve(gram, design.T @ squashed)
         covariance = np.atleast_2d(np.cov(squashed - design @ slopes, rowvar=False))
         whitening = _inverse_root(covariance, widths * np.diag(rotation))
-        return cls(kept, edges, knots, center, rotation, slopes, whitening)
+        return cls(kept, moves, edges, knots, center, rotation, slopes, whitening)
 
     def at_zero(self, statistics: np.ndarray) -> Values:
         """Code statistics as if the inputs were zero. Failures stay NaN."""
-        statistics = statistics[:, self.kept]
+        statistics = _moved(statistics[:, self.kept], self.moves)
         warped = warp(statistics, self.knots)
         rotated = (warped - self.center) @ self.rotation.T
         squashed = squash(rotated)
@@ -249,12 +254,30 @@ def _inverse_root(covariance: np.ndarray, cell_widths: np.ndarray) -> np.ndarray
     return np.tril(np.linalg.inv(np.linalg.cholesky(covariance + np.diag(floor))))
 
 
+def _spike_moves(statistics: np.ndarray, observed: np.ndarray) -> np.ndarray:
+    """Move an observed value below all others, if it is common and its neighbours are rare.
+
+    Among them its cell would be too thin for a Gaussian to fill, whereas the lowest cell is open.
+    """
+    moves = np.full((2, len(observed)), np.nan)
+    for column in np.flatnonzero((statistics == observed).mean(axis=0) > REPEAT_SHARE):
+        values, counts = np.unique(statistics[:, column], return_counts=True)
+        at = int(np.searchsorted(values, observed[column]))
+        if 0 < at < len(values) - 1 and counts[at] > 10 * max(counts[at - 1], counts[at + 1]):
+            moves[:, column] = values[at], values[0] - np.median(np.abs(values - values[at]))
+    return moves
+
+
+def _moved(statistics: np.ndarray, moves: np.ndarray) -> np.ndarray:
+    return np.where(statistics == moves[0], moves[1], statistics)
+
+
 def _cell_edges(statistics: np.ndarray) -> np.ndarray:
-    """Return the midpoints between the values of each column in which a fiftieth are repeats."""
+    """Return the midpoints between the values of each column that has many repeats."""
     ordered = np.sort(statistics, axis=0)
     # Equal values may differ by rounding, when their terms were added in another order.
     distinct = np.diff(ordered, axis=0) > 1e-13 * np.abs(ordered[1:])
-    distinct &= distinct.mean(axis=0) < 0.98
+    distinct &= distinct.mean(axis=0) < 1 - REPEAT_SHARE
     midpoints = np.where(distinct, ordered[1:] / 2 + ordered[:-1] / 2, np.inf)
     return np.sort(midpoints, axis=0)[: distinct.sum(axis=0).max() + 1]
 

@@ -9,12 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from pymc_moments.numerics.distances import euclidean, robust_scale
 from pymc_moments.numerics.weights import effective_size
 
 # Simulations rated this many nats below the best tenth of the focus have no say.
 DEPTH = 10.0
-# What is added on each side, as a share of the width that the simulations span.
-MARGIN = 0.6
+# What is added on each side, as a share of the width that the simulations span. Many of them
+# reach far into the tails, so the last fence's share falls with their number, down to the least.
+MARGIN, LEAST_MARGIN = 0.6, 0.2
 # A round's fence rests on fewer, nearer simulations than the last, so that rounds close in.
 ROUND_SHARE = 0.1
 
@@ -35,16 +37,20 @@ class Fence:
         focus: np.ndarray,
         final: bool,
     ) -> "Fence":
-        """Enclose the simulations that have high likelihoods and small `gaps` to the data."""
+        """Enclose the simulations with high likelihoods and small `gaps` from the data."""
         rated = ratings >= np.nanquantile(ratings[focus], 0.9) - DEPTH
-        inputs, gaps = inputs[rated], gaps[rated]
+        inputs, ratings, gaps = inputs[rated], ratings[rated], gaps[rated]
         # The effective size is about how many simulations lie within the likelihood's peak.
-        count = effective_size(ratings[rated]) * (1.0 if final else ROUND_SHARE)
+        count = effective_size(ratings) * (1.0 if final else ROUND_SHARE)
         count = min(max(int(count), 40 + 3 * inputs.shape[1]), len(gaps))
-        nearest = inputs[gaps <= np.sort(gaps)[count - 1]]
+        # Until rounds have closed in, the focus's scales are not those of the peak.
+        scale = robust_scale(gaps[np.argsort(-ratings)[:count]], np.zeros(gaps.shape[1]))
+        distances = euclidean(gaps / scale)
+        nearest = inputs[distances <= np.sort(distances)[count - 1]]
+        share = np.clip(4 / np.sqrt(count), LEAST_MARGIN, MARGIN) if final else MARGIN
         widths = np.ptp(nearest, axis=0)
         # A whole number that they all share must not shut out its neighbours.
-        margins = np.where(widths > 1e-6, MARGIN * widths, 2.0)
+        margins = np.where(widths > 1e-6, share * widths, 2.0)
         return cls(nearest.min(axis=0) - margins, nearest.max(axis=0) + margins)
 
     def penalty(self, inputs: Any, xp: Any = np) -> Any:

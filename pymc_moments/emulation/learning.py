@@ -11,7 +11,6 @@ from scipy.special import ndtri, softmax
 from pymc_moments.emulation.coding import ArgumentCoding, StatisticCoding
 from pymc_moments.emulation.fence import NO_FENCE, Fence
 from pymc_moments.numerics.conditional_mixture import NUMPY, Mixture, Values, log_sum_exp
-from pymc_moments.numerics.distances import euclidean
 from pymc_moments.numerics.network import Network, run_together, train
 
 HIDDEN = (64, 64, 64)
@@ -163,7 +162,7 @@ def learn_density(
 
     data = coding.at_zero(observed[None])
     ratings = density.log_density(arguments[succeeded], data)
-    gaps = euclidean(coding.at_zero(statistics[succeeded]).values - data.values)
+    gaps = coding.at_zero(statistics[succeeded]).values - data.values
     fence = Fence.around(inputs[succeeded], ratings, gaps, focus[succeeded], thorough)
     return replace(density, fence=fence)
 

@@ -5,6 +5,7 @@ import pytest
 from scipy import stats
 
 from pymc_moments.emulation.coding import (
+    OPEN_END,
     ArgumentCoding,
     StatisticCoding,
     fit_warp,
@@ -152,6 +153,14 @@ def test_a_pile_of_zeros_does_not_pass_for_skew(rng):
     assert coding.knots[2].tolist() == [0]
 
 
+def test_only_an_observed_spike_among_rare_values_gets_an_open_cell(rng):
+    spiked = rng.normal(size=(1000, 2)) * (rng.random((1000, 2)) < 0.7)
+    values = np.column_stack([spiked, rng.poisson(3, 1000)])
+    observed, inputs = np.array([0.0, 0.5, 3.0]), rng.normal(size=(1000, 1))
+    coding = StatisticCoding.fit(values, observed, inputs, np.ones(1000, bool))
+    assert (coding.at_zero(observed[None]).below[0] == -OPEN_END).tolist() == [True, False, False]
+
+
 def test_coding_ignores_units(rng):
     arguments = rng.lognormal(size=(500, 2))
     statistics = np.column_stack([rng.poisson(arguments[:, 0]), rng.gamma(2, arguments[:, 1])])
@@ -182,7 +191,7 @@ def test_products_and_ratios_are_left_out_unless_their_sign_is_news(rng):
 
 def test_the_fence_ignores_a_stray_tail_that_no_simulation_bears_out(rng):
     inputs = np.vstack([rng.normal(size=(1000, 1)), rng.normal(30, 1, (100, 1))])
-    gaps = np.abs(rng.normal(inputs[:, 0], 0.6))
+    gaps = rng.normal(inputs, 0.6)
     ratings = np.maximum(stats.norm.logpdf(inputs[:, 0], 0, 0.6), -6)
     for final in (False, True):
         fence = Fence.around(inputs, ratings, gaps, np.ones(1100, bool), final)
