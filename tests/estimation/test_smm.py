@@ -198,6 +198,17 @@ def test_the_synthetic_likelihood_learns_from_the_noise():
     assert "moments" in fit.j_test.reason
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_noise_in_the_means_does_not_drive_a_scale_to_zero(seed):
+    """The cheap search matches only the means, which a scale moves by simulation noise alone."""
+    simulate = pmm.batched(lambda rng, mu, sd: rng.normal(mu, sd, (20, len(mu))).T)
+    y = np.random.default_rng(seed).normal(10, 2, 20)
+    options = {"start": {"mu": 5, "sd": 1}, "bounds": (0, None), "n_starts": 1, "random_seed": seed}
+    fit = fit_shift(y, simulator=simulate, objective="synthetic", **options)
+    # Weights and slopes from 2,000 runs of 230 features add noise of about a fifth of an error.
+    assert_near(fit, [y.mean(), y.std()], errors=0.8)
+
+
 def test_the_synthetic_likelihood_includes_the_determinant():
     scaled = pmm.batched(lambda rng, mu: mu[:, None] * (1 + 0.5 * shifted(rng, 0 * mu)))
     observed = np.array([1.0, 5.0, 3.0])

@@ -19,6 +19,8 @@ from pymc_moments.numerics.smm.region import Natural, Region, Simulate, rounded
 STEPS_PER_SLOPE = 6
 # Steps shorter than this many standard errors are not worth taking.
 NEGLIGIBLE = 0.01
+# However poor the fit, steps of more standard errors than this are not put down to noise.
+MOST_SLACK = 5.0
 
 
 @dataclass(frozen=True)
@@ -173,7 +175,9 @@ class Search:
         # The halves of the runs disagree by the noise, which is at most that of independent runs.
         noise = np.linalg.norm((first - second) / 2 @ rotation.T, axis=0)
         most = (np.sqrt(len(first)) + np.sqrt(len(point)) + 1) / np.sqrt(2 * count * features.share)
-        resolved = strengths > (3 * noise).clip(0.01, np.clip(most, 0.01, 0.5))
+        # Runs at a probe may be far noisier than those that set the weights.
+        most = np.clip(most, 0.01, 0.5) * np.exp(means[..., -1].max(initial=0))
+        resolved = strengths > (3 * noise).clip(0.01, most)
         # Noise in many features lengthens a response, which would make the errors too small.
         strengths[resolved] *= np.maximum(1 - (noise[resolved] / strengths[resolved]) ** 2, 0.25)
         described = (means[0] - means[1]).T / 2 @ rotation.T
@@ -268,12 +272,13 @@ class Search:
             moved = float(np.linalg.norm(slopes.design @ (new - point)))
             variance = len(point) * self.targets.n_data_sets
             noise = np.sqrt(variance * (1 + misfit / 2) / self.effort.slope / features.share)
-            slack = 0.15 * np.sqrt(len(point)) + 2 * noise
+            slack = min(0.15 * np.sqrt(len(point)) + 2 * noise, MOST_SLACK * np.sqrt(len(point)))
             # A root of a rough mean is found only to within that mean's noise.
             settled = moved < slack and length < slack + 3 * np.sqrt(variance / self.effort.mean)
             # An axis may be short of one standard error only once it has no more room to grow.
-            last_volume, volume = volume, np.linalg.slogdet(slopes.axes)[1]
-            is_full = slopes.strengths.min() > 0.4 or abs(volume - last_volume) < np.log(2)
+            is_short, last_volume = slopes.strengths.min() <= 0.4, volume
+            volume = np.linalg.slogdet(slopes.axes)[1] if is_short else -np.inf
+            is_full = not is_short or abs(volume - last_volume) < np.log(2)
             is_sized = slopes.strengths.max() < 2 and is_full
             solution = Solution(new, axes, features, slopes, bool(settled and is_sized))
             if any(other.is_isolated and other.distance(new) < 1 + slack for other in known):

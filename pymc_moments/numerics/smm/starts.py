@@ -1,6 +1,7 @@
 """A search from several starts: cheap descents from each, and careful ones from the best."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
@@ -65,10 +66,18 @@ def best_descent(
     def deviance(solution: Solution) -> float:
         return solution.features.deviance
 
+    def report(solution: Solution) -> None:
+        path.append(solution)
+        scout.report(solution)
+
     found: list[Solution] = []
     for point in starts:
-        if solution := scout.descend(point, np.diag(spread / 3), found):
-            found.append(solution)
+        path: list[Solution] = []
+        solution = replace(scout, report=report).descend(point, np.diag(spread / 3), found)
+        if solution and search.targets.with_products:
+            # The scout matches the means alone, and may spoil the covariance to do so.
+            solution = replace(min(path, key=deviance), converged=solution.converged)
+        found += [solution] if solution else []
     found.sort(key=deviance)
     polished: list[Solution] = []
     for solution in found:
