@@ -46,12 +46,22 @@ def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
         raise ValueError(f"{name}={value!r} is unknown. Choose from {list(choices)}.")
 
 
-def check_count(name: str, value: Any, minimum: int = 1) -> int:
-    """Return a whole number of at least `minimum` as an int, or refuse it."""
+def check_count(name: str, value: Any, minimum: int = 1, maximum: float = np.inf) -> int:
+    """Return a whole number from `minimum` to `maximum` as an int, or refuse it."""
     is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
     if not (is_number and float(value).is_integer() and value >= minimum):
         raise ValueError(f"{name} must be a whole number of at least {minimum}, got {value!r}.")
+    if value > maximum:
+        raise ValueError(f"{name}={value:,} is past the limit of {maximum:,}. Ask for fewer.")
     return int(value)
+
+
+def check_positive(name: str, value: Any, *, or_zero: bool = False) -> float:
+    """Return a finite number above zero as a float, or refuse it."""
+    if not (isinstance(value, numbers.Real) and 0 <= float(value) < np.inf and (value or or_zero)):
+        wanted = "finite and 0 or more" if or_zero else "a positive number"
+        raise ValueError(f"{name} must be {wanted}, got {value!r}.")
+    return float(value)
 
 
 def check_fits(numbers: float, what: str, remedy: str) -> None:

@@ -7,7 +7,7 @@ import pymc as pm
 import xarray as xr
 from scipy import special
 
-from pymc_moments.common import RandomSeed, check_count
+from pymc_moments.common import RandomSeed, check_count, check_fits
 from pymc_moments.diagnostics import plots
 from pymc_moments.diagnostics.check import FALSE_ALARM, Check, NotPossible, worst_names
 from pymc_moments.diagnostics.fit import Fit
@@ -78,6 +78,8 @@ def misfit(
     names = read.labels(read.likelihoods)
     if len(names) > MOST_STATISTICS:
         raise NotPossible(f"This takes at most {MOST_STATISTICS} statistics, got {len(names)}.")
+    held = 10 * count * (len(names) + read.problem.space.size)
+    check_fits(held, f"Testing {count:,} simulations", "Use a smaller n_simulations.")
     observed = np.concatenate([read.observed(lik) for lik in read.likelihoods])
     parts = {}
     for source, points in {"prior": read.prior_points, "posterior": read.points}.items():

@@ -7,12 +7,12 @@ import pandas as pd
 import xarray as xr
 from arviz_stats.base import array_stats
 
-from pymc_moments.common import RandomSeed, check_choice, check_count
+from pymc_moments.common import RandomSeed, check_count
 from pymc_moments.diagnostics import plots
 from pymc_moments.diagnostics.check import FALSE_ALARM, Check, worst_names
 from pymc_moments.model.likelihoods import MOST_SCALE_ROWS, ABCSettings, Discrepancy
 from pymc_moments.numerics.weights import normalise, resample
-from pymc_moments.population.adjustment import ADJUSTMENTS, moved_points
+from pymc_moments.population.adjustment import check_adjust, moved_points
 from pymc_moments.population.narrowing import check_keep
 from pymc_moments.population.table import ReferenceTable
 from pymc_moments.simulation.layout import scalar_columns
@@ -62,7 +62,7 @@ def calibration(
     """
     rng = np.random.default_rng(random_seed)
     if isinstance(source, ReferenceTable):
-        check_choice("adjust", adjust, ADJUSTMENTS)
+        check_adjust(adjust, source.statistics.shape[1])
         check_keep(keep)
         pit = _table_ranks(source, keep, adjust, check_count("n_tests", n_tests, 20), rng)
     elif isinstance(getattr(source, "simulations", None), xr.DataTree):

@@ -29,6 +29,7 @@ from pymc_moments.simulation.simulation import Simulation
 
 # Scales are learned from at most this many simulations.
 MOST_SCALE_ROWS = 20_000
+MOST_DECORRELATED = 1000
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,11 @@ class Discrepancy:
         self._rotation: np.ndarray | None = None
         self._weights: np.ndarray | None = None
         self.whitens = settings.distance == "mahalanobis"
+        if self.whitens and len(names) > MOST_DECORRELATED:
+            raise ValueError(
+                f"The Mahalanobis distance takes at most {MOST_DECORRELATED:,} statistics, but "
+                f"{name!r} has {len(names):,}. Give a summary with fewer."
+            )
         if settings.scale is None:
             # A user's distance gives the statistics a meaning that scaling would destroy.
             self.learns_scale = self.whitens or (

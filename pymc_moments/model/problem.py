@@ -14,7 +14,7 @@ from pytensor.graph import Constant, Variable, ancestors, vectorize_graph
 from pytensor.tensor.random.basic import CategoricalRV
 from pytensor.tensor.type import TensorType
 
-from pymc_moments.common import RandomSeed
+from pymc_moments.common import RandomSeed, check_fits
 from pymc_moments.model import graph
 from pymc_moments.model.batch_function import BatchFunction
 from pymc_moments.model.density import guarded_sum
@@ -233,6 +233,11 @@ class Problem:
         origin: Origin | None = None,
     ) -> np.ndarray:
         """Return a (points, repeats, statistics) array. The same key gives the same noise."""
+        check_fits(
+            2 * len(points) * repeats * len(likelihood.simulation.names),
+            f"{len(points) * repeats:,} simulations",
+            "Use fewer simulations or statistics.",
+        )
         return np.concatenate(list(self._simulate(likelihood, points, key, repeats, origin)))
 
     def outcomes(

@@ -4,15 +4,25 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pymc_moments.common import warn
+from pymc_moments.common import check_choice, warn
 from pymc_moments.model.problem import Problem
 from pymc_moments.numerics.regression import adjust_by_mode, lies_beyond
 from pymc_moments.numerics.weights import effective_size, normalise, weighted_variance
 
-ADJUSTMENTS = (None, "linear", "ridge")
+MOST_REGRESSORS = 2000
 # A line cannot be trusted out to an observed statistic this many sd from the particles' own.
 FARTHEST = 4
 FEWEST_IN_CLASS = 30
+
+
+def check_adjust(adjust: str | None, n_statistics: int) -> None:
+    """Refuse an unknown adjustment, or one on too many statistics."""
+    check_choice("adjust", adjust, (None, "linear", "ridge"))
+    if adjust is not None and n_statistics > MOST_REGRESSORS:
+        raise ValueError(
+            f"adjust={adjust!r} takes at most {MOST_REGRESSORS:,} statistics, got "
+            f"{n_statistics:,}. Give a summary with fewer, as pmm.learn_summary does."
+        )
 
 
 def moved_points(

@@ -53,7 +53,7 @@ def compare_abc(
         The effective sample size for each model. The log evidence has an error near 1 / √draws,
         or more for a model that fits too badly to get there.
     executor : optional
-        Where simulations run. By default, in this process.
+        As for `sample_abc`.
     random_seed : int or Generator, optional
     progressbar : bool
 

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from pymc_moments.common import check_fits
 from pymc_moments.model.likelihoods import ABCLikelihood
 from pymc_moments.model.problem import Problem
 from pymc_moments.model.recording import Origin
@@ -16,7 +15,7 @@ from pymc_moments.numerics.proposals import defended, fit_bulk
 from pymc_moments.numerics.weights import effective_size, log_sum
 from pymc_moments.population.groups import Group, whole_group
 from pymc_moments.population.narrowing import narrow
-from pymc_moments.population.particles import Particles, concatenate
+from pymc_moments.population.particles import Particles, check_particles_fit, concatenate
 from pymc_moments.population.results import Population
 
 LARGEST_BATCH = 2**17
@@ -54,7 +53,8 @@ class Collector:
         self.closest = [np.inf] * len(widths)
         self.cost = sum(likelihood.n_sim for likelihood in self.likelihoods)
         held = problem.space.size + sum(lik.n_sim * len(lik.names) for lik in self.likelihoods)
-        check_fits(3 * draws * (held + 3), f"{draws:,} draws and their particles", "Ask for fewer.")
+        self.held = held
+        check_particles_fit(draws, held)
         self._largest = max(1, min(LARGEST_BATCH, BATCH_ELEMENTS // held))
         self._capacity = max(min(CAPACITY, 4 * BATCH_ELEMENTS // held), 10 * draws)
         # Supplies are for one draw until the number of draws is known.

@@ -13,12 +13,15 @@ from pymc_moments.model.likelihoods import Likelihood
 from pymc_moments.model.problem import Problem
 from pymc_moments.population.pilot import run_pilots
 from pymc_moments.simulation.streams import new_key
+from pymc_moments.simulation.workers import sharing_workers
 
 
+@sharing_workers
 def log_likelihood(
     point: Mapping[str, Any],
     *,
     n_repeats: int = 1,
+    executor: Any = None,
     model: pm.Model | None = None,
     random_seed: RandomSeed = None,
 ) -> np.ndarray:
@@ -33,6 +36,8 @@ def log_likelihood(
         transformed names, as in ``model.initial_point()``, work too.
     n_repeats : int
         How many independent estimates to make.
+    executor : optional
+        As for `sample_abc`.
     model : pm.Model, optional
         By default, the model in context.
     random_seed : int or Generator, optional
@@ -63,7 +68,7 @@ def log_likelihood(
     arguments = [_arguments(model, variable, point) for variable in variables]
     rng = np.random.default_rng(random_seed)
     total = np.zeros(n_repeats)
-    for likelihood, params in zip(_settled(model, variables), arguments, strict=True):
+    for likelihood, params in zip(_settled(model, variables, executor), arguments, strict=True):
         assert likelihood.width is not None
         batch = max(1, 2**20 // (likelihood.n_sim * len(likelihood.simulation.names)))
         for part in np.split(total, range(batch, n_repeats, batch)):
@@ -74,11 +79,11 @@ def log_likelihood(
     return total
 
 
-def _settled(model: pm.Model, variables: list[Any]) -> list[Likelihood]:
-    likelihoods = [graph.bind(model, variable) for variable in variables]
+def _settled(model: pm.Model, variables: list[Any], executor: Any) -> list[Likelihood]:
+    likelihoods = [graph.bind(model, variable, executor) for variable in variables]
     if all(likelihood.settled for likelihood in likelihoods):
         return likelihoods
-    problem = Problem(model, graph.claimed_by(model, variables))
+    problem = Problem(model, graph.claimed_by(model, variables), executor)
     run_pilots(problem, seed=0, budget=None)
     piloted = {likelihood.name: likelihood for likelihood in problem.likelihoods}
     return [piloted.get(likelihood.name, likelihood) for likelihood in likelihoods]

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from pymc_moments.common import check_fits
 from pymc_moments.numerics.mixture import StudentMixture
 from pymc_moments.numerics.weights import effective_size
 from pymc_moments.population.narrowing import Scored
@@ -105,3 +106,8 @@ def gather(rounds: Sequence[Round], selections: Sequence[np.ndarray]) -> Particl
     """
     pairs = zip(rounds, selections, strict=True)
     return concatenate([round_.supplied_by(rounds, rows) for round_, rows in pairs])
+
+
+def check_particles_fit(count: float, held: int) -> None:
+    """Refuse more particles than memory allows, if each holds so many numbers."""
+    check_fits(3 * count * (held + 3), f"{count:,.0f} draws or particles", "Ask for fewer.")

@@ -7,6 +7,7 @@ import numpy as np
 from pymc_moments.common import is_auto, logger, warn
 from pymc_moments.numerics.regression import lies_beyond, widening
 from pymc_moments.numerics.weights import effective_size, resample
+from pymc_moments.population.adjustment import MOST_REGRESSORS
 from pymc_moments.population.narrowing import dominant_tie
 from pymc_moments.population.results import Population
 
@@ -41,6 +42,13 @@ def _report_widening(population: Population, names: Sequence[str]) -> None:
         not any(is_auto(lik.settings.epsilon) for lik in likelihoods)
         or effective_size(log_weights) < 50
     ):
+        return
+    if len(population.names) > MOST_REGRESSORS:
+        logger.warning(
+            "With %d statistics, the automatic epsilon probably leaves the posterior far too "
+            "wide. Give a summary with fewer.",
+            len(population.names),
+        )
         return
     rng = np.random.default_rng(0)
     rows, counts = np.unique(resample(log_weights, MOST_PARTICLES, rng), return_counts=True)

@@ -16,6 +16,7 @@ from pymc_moments.numerics.weights import effective_size
 from pymc_moments.population.groups import whole_group
 from pymc_moments.population.importance import Collector, proposal_from
 from pymc_moments.population.narrowing import affordable_size, count_to_keep, lowest_hit_rate
+from pymc_moments.population.particles import check_particles_fit
 from pymc_moments.population.pilot import ABC_BUDGET, FEWEST_HITS
 from pymc_moments.population.results import Population
 from pymc_moments.population.smc import Annealer, all_failed
@@ -79,6 +80,7 @@ class Run:
             collector.nearest = count_to_keep(
                 keep, self.draws, budget // collector.cost, n_statistics, adjusted=False
             )
+            check_particles_fit(collector.nearest, collector.held)
         collector.widths = [np.inf if lik.width is None else lik.width for lik in self.likelihoods]
         for _ in collector.run(budget, self.draws):
             yield self._collected(collector.size)

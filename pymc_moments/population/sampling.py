@@ -8,7 +8,7 @@ import pymc as pm
 import xarray as xr
 
 from pymc_moments.common import RandomSeed, check_choice, check_count, progress_bar
-from pymc_moments.population.adjustment import ADJUSTMENTS
+from pymc_moments.population.adjustment import check_adjust
 from pymc_moments.population.narrowing import check_keep
 from pymc_moments.population.reports import report_epsilon
 from pymc_moments.population.results import Population
@@ -87,7 +87,6 @@ def sample_abc(
     """
     draws = check_count("draws", draws)
     check_choice("method", method, METHODS)
-    check_choice("adjust", adjust, ADJUSTMENTS)
     check_keep(keep)
     if n_simulations is not None:
         n_simulations = check_count("n_simulations", n_simulations)
@@ -98,6 +97,7 @@ def sample_abc(
     if proposal is not None and method != "importance":
         raise ValueError(f"proposal needs method='importance', got method={method!r}.")
     problem = abc_problem(pm.modelcontext(model), executor, store)
+    check_adjust(adjust, sum(len(lik.simulation.names) for lik in problem.likelihoods))
     history: list[Stage] = []
     with problem.running(random_seed) as rng:
         run = Run(problem, draws, n_simulations, rng)

@@ -12,15 +12,14 @@ from pymc.distributions.transforms import Interval
 
 from pymc_moments.common import (
     RandomSeed,
-    check_choice,
     check_count,
 )
 from pymc_moments.model.likelihoods import MOST_SCALE_ROWS, ABCSettings, Discrepancy
 from pymc_moments.model.problem import Problem
 from pymc_moments.numerics.weights import effective_size
-from pymc_moments.population.adjustment import ADJUSTMENTS
+from pymc_moments.population.adjustment import check_adjust
 from pymc_moments.population.narrowing import check_keep, count_to_keep, narrow
-from pymc_moments.population.particles import Particles
+from pymc_moments.population.particles import Particles, check_particles_fit
 from pymc_moments.population.reports import report_epsilon
 from pymc_moments.population.results import Population
 from pymc_moments.population.stored import read_table
@@ -147,11 +146,12 @@ class ReferenceTable:
         """
         draws = check_count("draws", draws)
         check_keep(keep)
-        check_choice("adjust", adjust, ADJUSTMENTS)
         chosen = self.statistics if statistics is None else statistics
         names = [chosen] if isinstance(chosen, str) else list(chosen)
         if not names or not set(names) <= set(self.statistics):
             raise ValueError(f"statistics={names} must be among {list(self.statistics)}.")
+        check_adjust(adjust, len(names))
+        check_particles_fit(draws, self.problem.space.size + len(names))
         if observed is None and self.observed is None:
             raise ValueError("The table has no observed statistics. Pass them as observed=.")
         target = self._labelled(self.observed if observed is None else observed, names)

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import pymc as pm
 
-from pymc_moments.common import RandomSeed, warn
+from pymc_moments.common import RandomSeed, check_fits, warn
 from pymc_moments.population.table import ReferenceTable
 from pymc_moments.selection import plots
 from pymc_moments.selection.information import N_FUNCTIONS, Information
@@ -123,12 +123,11 @@ def select_statistics(
     """
     if not (isinstance(tolerance, numbers.Real) and 0 <= tolerance < 1):
         raise ValueError(f"tolerance must be a share from 0 to below 1, got {tolerance!r}.")
-    rng, options = np.random.default_rng(random_seed), {"progressbar": progressbar}
+    rng = np.random.default_rng(random_seed)
     training = training_set(
-        table, model, var_names, n_simulations, near, rng, executor=executor, **options
+        table, model, var_names, n_simulations, near, rng, _check_size, executor, progressbar
     )
     statistics, names = training.statistics, training.statistics.columns
-    _check_size(*statistics.shape)
     found = Information(training.parameters.to_numpy(), statistics.to_numpy())
     alone, p_values = found.alone()
     informative = p_values < FALSE_ALARM / p_values.size
@@ -161,6 +160,7 @@ def _check_size(n_rows: int, n_statistics: int) -> None:
             f"Selection takes at most {MOST_STATISTICS} statistics, got {n_statistics}. Use "
             "pmm.learn_summary for more."
         )
+    check_fits(2 * N_FUNCTIONS * n_rows * n_statistics, "Ranking", "Use fewer simulations.")
     if n_rows < (fewest := ROWS_PER_FUNCTION * N_FUNCTIONS * n_statistics):
         raise ValueError(
             f"Ranking {n_statistics} statistics takes at least {fewest:,} simulations that "

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pymc as pm
 
-from pymc_moments.common import RandomSeed, check_choice, warn
+from pymc_moments.common import RandomSeed, check_choice, check_fits, warn
 from pymc_moments.numerics.network import BATCH_SIZE, Network, squared_error, train
 from pymc_moments.numerics.regression import fit_linear
 from pymc_moments.numerics.scaling import Scaling, standardised
@@ -105,16 +105,11 @@ def learn_summary(
     {'learned.mu': 1.0}
     """
     check_choice("method", method, METHODS)
-    rng, options = np.random.default_rng(random_seed), {"progressbar": progressbar}
+    rng = np.random.default_rng(random_seed)
     training = training_set(
-        table, model, var_names, n_simulations, near, rng, executor=executor, **options
+        table, model, var_names, n_simulations, near, rng, _check_size, executor, progressbar
     )
     statistics, parameters = training.statistics.to_numpy(), training.parameters.to_numpy()
-    if statistics.shape[1] > MOST_STATISTICS:
-        raise ValueError(
-            f"A summary is learned from at most {MOST_STATISTICS:,} statistics, got "
-            f"{statistics.shape[1]:,}. Give the likelihood a shorter summary to start from."
-        )
     means = standardised(Scaling.of(parameters)(parameters))
     squares = standardised(means**2)
     held_out = rng.permutation(len(means)) < max(HELD_OUT_SHARE * len(means), 150)
@@ -131,6 +126,15 @@ def learn_summary(
         warn(f"The regression learned nothing about {missed}, which get no statistic. {remedy}")
     regression = replace(regression, outputs=np.flatnonzero(useful))
     return LearnedSummary(training, regression, pd.Series(explained, labels)[useful])
+
+
+def _check_size(n_rows: int, n_statistics: int) -> None:
+    if n_statistics > MOST_STATISTICS:
+        raise ValueError(
+            f"A summary is learned from at most {MOST_STATISTICS:,} statistics, got "
+            f"{n_statistics:,}. Give the likelihood a shorter summary to start from."
+        )
+    check_fits(5 * n_rows * n_statistics, "Learning", "Use fewer simulations.")
 
 
 def _fit(

@@ -44,15 +44,22 @@ def training_set(
     n_simulations: int,
     near: Any,
     rng: np.random.Generator,
-    **options: Any,
+    check_size: Callable[[int, int], None],
+    executor: Any,
+    progressbar: bool,
 ) -> Training:
-    """Read a table, or simulate from a model. `options` go to `reference_table`."""
+    """Read a table, or simulate from a model. `check_size` may refuse (rows, statistics)."""
     if table is None:
         count = check_count("n_simulations", n_simulations, FEWEST_ROWS)
+        model = pm.modelcontext(model)
+        for likelihood in graph.require_simulator_likelihoods(model):
+            check_size(count, len(graph.bind(model, likelihood).simulation.names))
         from_prior = count if near is None else round(PRIOR_SHARE * count)
-        table = reference_table(from_prior, model=model, random_seed=rng, **options)
+        table = reference_table(
+            from_prior, model=model, executor=executor, random_seed=rng, progressbar=progressbar
+        )
         if near is not None:
-            table = _with_rows_near(table, near, count - from_prior, options["executor"], rng)
+            table = _with_rows_near(table, near, count - from_prior, executor, rng)
     elif not isinstance(table, ReferenceTable):
         raise TypeError(
             f"table must be a ReferenceTable, got {type(table).__name__}. Pass a model as model=, "
@@ -80,6 +87,7 @@ def training_set(
             f"Only {usable.sum()} of {len(table)} simulations have finite statistics, and at least "
             f"{FEWEST_ROWS} must. Run more, or remove the statistics that fail."
         )
+    check_size(int(usable.sum()), len(names))
     parameters = parameters.loc[usable, np.ptp(parameters[usable].to_numpy(), axis=0) > 0]
     if parameters.empty:
         raise ValueError(f"The parameters {chosen} never vary. Draw them from a prior.")

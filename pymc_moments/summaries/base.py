@@ -18,6 +18,9 @@ from pymc_moments.summaries.arrays import Batch, as_array, as_batch, in_chunks
 
 type Values = np.ndarray | dict[str, np.ndarray]
 
+# The most that one ready-made summary may be asked for.
+MOST_STATISTICS = 1_000_000
+
 
 class Summary(abc.ABC):
     """Named statistics of a whole batch of data sets. Join them with ``+`` or `combine`.

@@ -6,7 +6,7 @@ import numpy as np
 
 from pymc_moments.common import check_count
 from pymc_moments.summaries import loops
-from pymc_moments.summaries.base import Statistic, Summary
+from pymc_moments.summaries.base import MOST_STATISTICS, Statistic, Summary
 from pymc_moments.summaries.sorting import sorted_rows
 
 
@@ -37,7 +37,7 @@ def moments(order: int = 4) -> Summary:
     >>> moments().of([1, 1, 3, 3]).to_dict()
     {'mean': 2.0, 'sd': 1.0, 'skewness': 0.0, 'kurtosis': 1.0}
     """
-    order = check_count("order", order)
+    order = check_count("order", order, 1, MOST_STATISTICS)
     names = ["mean", "sd", "skewness", "kurtosis", *(f"moment[{k}]" for k in range(5, order + 1))]
     return mean() if order == 1 else Statistic(names[:order], loops.moments, order)
 
@@ -115,7 +115,7 @@ def sorted_data(size: int) -> Summary:
     >>> sorted_data(3).of([5, 1, 2]).tolist()
     [1.0, 2.0, 5.0]
     """
-    size = check_count("size", size)
+    size = check_count("size", size, 1, MOST_STATISTICS)
     return Statistic([f"sorted[{i}]" for i in range(size)], _sorted_data, size)
 
 

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from scipy.spatial.distance import pdist
 
-from pymc_moments.common import RandomSeed, check_count
+from pymc_moments.common import RandomSeed, check_count, check_positive
 from pymc_moments.summaries import loops
 from pymc_moments.summaries.arrays import observed_array
-from pymc_moments.summaries.base import Statistic, Summary
+from pymc_moments.summaries.base import MOST_STATISTICS, Statistic, Summary
 from pymc_moments.summaries.sorting import sorted_rows
 
 MOST_POINTS_FOR_BANDWIDTH = 1000
@@ -97,7 +97,7 @@ def mmd_features(
     >>> mmd_features(points, 16).of(points).shape
     (16,)
     """
-    n_frequencies, is_odd = divmod(check_count("n_features", n_features, 2), 2)
+    n_frequencies, is_odd = divmod(check_count("n_features", n_features, 2, MOST_STATISTICS), 2)
     if is_odd:
         raise ValueError(f"n_features must be even, got {n_features}.")
     sample = observed_array(observed, multivariate=True)
@@ -106,8 +106,7 @@ def mmd_features(
         distinct = np.unique(sample, axis=0)
         stride = -(-len(distinct) // MOST_POINTS_FOR_BANDWIDTH)
         bandwidth = float(np.median(pdist(distinct[::stride] / spread)))
-    elif not (isinstance(bandwidth, numbers.Real) and 0 < bandwidth < np.inf):
-        raise ValueError(f"bandwidth must be a positive number, got {bandwidth!r}.")
+    check_positive("bandwidth", bandwidth)
     normals = np.random.default_rng(random_seed).standard_normal((n_frequencies, len(center)))
     # Single precision is ample for phases of standardised data, and its sine is vectorised.
     frequencies = (normals / bandwidth).astype(np.float32)

@@ -10,7 +10,7 @@ import scipy.fft
 from pymc_moments.common import check_count
 from pymc_moments.summaries import loops
 from pymc_moments.summaries.arrays import observed_array
-from pymc_moments.summaries.base import Statistic, Summary
+from pymc_moments.summaries.base import MOST_STATISTICS, Statistic, Summary
 from pymc_moments.summaries.sorting import sorted_rows
 
 type Lags = int | Sequence[int]
@@ -75,7 +75,7 @@ def cross_correlations(lags: Lags = 0, columns: Sequence[int] = (0, 1)) -> Summa
     {'ccf_0_1[1]': -0.75}
     """
     if np.ndim(lags) == 0:
-        longest = check_count("lags", lags, 0)
+        longest = check_count("lags", lags, 0, MOST_STATISTICS // 2)
         lags = range(-longest, longest + 1)
     chosen = _lags(lags, -np.iinfo(np.int32).max)
     positions = _whole_numbers("columns", columns, 0)
@@ -144,7 +144,7 @@ def ordered_differences(observed: Any, degree: int = 3) -> Summary:
     >>> ordered_differences([0, 1, 5, 3], degree=1).of([0, 2, 10, 6]).round(9).to_dict()
     {'ordered_diff[1]': 2.0}
     """
-    powers = np.arange(1, check_count("degree", degree) + 1)
+    powers = np.arange(1, check_count("degree", degree, 1, 60) + 1)
     series = observed_array(observed)
     steps = np.sort(loops.centered_differences(series[np.newaxis])[0])
     unit = abs(steps).max()
@@ -189,7 +189,7 @@ def spectral_bands(bands: int | Sequence[float] = 4, *, log: bool = True) -> Sum
     {'power[0]': 0.0, 'power[1]': 4.0}
     """
     if np.ndim(bands) == 0:
-        edges = np.append(0, 0.5 ** np.arange(check_count("bands", bands), 0, -1))
+        edges = np.append(0, 0.5 ** np.arange(check_count("bands", bands, 1, 60), 0, -1))
     else:
         edges = np.array(bands, dtype=float)
     is_rising = edges.ndim == 1 and len(edges) > 1 and np.all(np.diff(edges) > 0)
@@ -210,7 +210,7 @@ def _whole_numbers(name: str, values: Any, minimum: int) -> np.ndarray:
 
 def _lags(lags: Lags, first: int) -> np.ndarray:
     if np.ndim(lags) == 0:
-        return np.arange(first, check_count("lags", lags, first) + 1)
+        return np.arange(first, check_count("lags", lags, first, MOST_STATISTICS) + 1)
     return _whole_numbers("lags", lags, first)
 
 

@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import arviz as az
 import numba
 import numpy as np
@@ -326,3 +328,10 @@ class TestFromSimulator:
     def test_unconverted_model_is_refused(self):
         with old_model(), pytest.raises(ValueError, match=r"pmm\.from_simulator"):
             pmm.ABCMetropolis()
+
+
+def test_log_likelihood_is_the_same_on_an_executor():
+    options = {"n_repeats": 5, "model": toys.toy(kind=pmm.SyntheticLikelihood), "random_seed": 1}
+    with ThreadPoolExecutor(2) as threads:
+        found = pmm.log_likelihood({"mu": 1.0}, executor=threads, **options)
+    np.testing.assert_array_equal(found, pmm.log_likelihood({"mu": 1.0}, **options))

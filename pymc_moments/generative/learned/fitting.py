@@ -1,12 +1,11 @@
 """The method of learned moments: `fit_generator`."""
 
-import numbers
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from pymc_moments.common import RandomSeed, check_choice, check_count, warn
+from pymc_moments.common import RandomSeed, check_choice, check_count, check_positive, warn
 from pymc_moments.generative.learned import custom, networks
 from pymc_moments.generative.learned.coding import Limits, Squash, encode
 from pymc_moments.generative.learned.fitted import FittedGenerator, Generator
@@ -148,13 +147,11 @@ def _settings(
         usual_steps = max(usual_steps, steps_to_average_over(len(rows)))
     usual_noise = networks.default_noise_dim(rows[0].size) if start is None else rows[0].size
     rate = usual_rate if learning_rate is None else learning_rate
-    if not (isinstance(rate, numbers.Real) and 0 < rate < np.inf):
-        raise ValueError(f"learning_rate must be a positive number, got {rate!r}.")
     return Settings(
         is_learned=moments == "learned",
         n_steps=check_count("n_steps", usual_steps if n_steps is None else n_steps),
         noise_dim=check_count("noise_dim", usual_noise if noise_dim is None else noise_dim),
-        learning_rate=float(rate),
+        learning_rate=check_positive("learning_rate", rate),
     )
 
 

@@ -1,6 +1,5 @@
 """The search behind every synthesis: move noise until its statistics reach a goal."""
 
-import numbers
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -13,7 +12,14 @@ import optax
 import pandas as pd
 from scipy.optimize import line_search
 
-from pymc_moments.common import RandomSeed, check_choice, check_count, progress_bar, warn
+from pymc_moments.common import (
+    RandomSeed,
+    check_choice,
+    check_count,
+    check_positive,
+    progress_bar,
+    warn,
+)
 from pymc_moments.generative.arrays import Array
 from pymc_moments.generative.textures.formulas import Families
 
@@ -99,9 +105,7 @@ def resolve_weights(
     resolved = {name: float(weight) for name, weight in defaults.items()}
     for name, weight in ({} if weights is None else weights).items():
         check_choice("family", name, defaults)
-        if not (isinstance(weight, numbers.Real) and 0 <= float(weight) < np.inf):
-            raise ValueError(f"weights[{name!r}] must be finite and 0 or more, got {weight!r}.")
-        resolved[name] *= float(weight)
+        resolved[name] *= check_positive(f"weights[{name!r}]", weight, or_zero=True)
     if not any(resolved.values()):
         raise ValueError("Every weight is 0, so nothing is left to match. Give a positive weight.")
     return resolved
@@ -150,8 +154,7 @@ def match(
 ) -> Synthesis:
     """Move the noise until every weighted family is within the tolerance, and return it."""
     max_iter = check_count("max_iter", max_iter)
-    if not (isinstance(tolerance, numbers.Real) and 0 <= tolerance < np.inf):
-        raise ValueError(f"tolerance must be finite and 0 or more, got {tolerance!r}.")
+    check_positive("tolerance", tolerance, or_zero=True)
     wanted = [name for name, weight in weights.items() if weight > 0]
     losses: list[float] = []
     with progress_bar(progressbar) as progress:
