@@ -205,8 +205,8 @@ def test_a_flat_prior():
 
 
 SKEWED = pytest.mark.xfail(
-    reason="Scores 0.56 to 0.58 against 0.553. The statistics are skewed, and a Gaussian with "
-    "their exact mean and covariance has much the same bias.",
+    reason="Scores 0.55 to 0.58 from run to run, against 0.553. The statistics are skewed, and a "
+    "Gaussian with their exact mean and covariance has much the same bias.",
     raises=AssertionError,
     strict=False,
 )
