@@ -3,12 +3,13 @@
 from typing import ClassVar
 
 import numpy as np
+import pandas as pd
 import pymc as pm
 import pytest
 from scipy import special, stats
 
 import pymc_moments as pmm
-from pymc_moments.numerics import synthetic
+from pymc_moments.numerics import discrete, synthetic
 from pymc_moments.numerics.distances import tightening
 from pymc_moments.numerics.mixture import fit_mixture
 from tests import toys
@@ -43,11 +44,11 @@ def test_a_tie_is_a_point_mass_only_if_the_data_share_it(seed):
     free = np.random.default_rng(seed).normal(size=(4, 60, 2))
     tied, observed = np.dstack([free, free @ [2.0, -1.0]]), np.array([0.5, 0.25, 0.75])
     found, broken = (
-        synthetic.log_synthetic_likelihood(synthetic.gaussian, tied, observed + gap, 4)
+        discrete.minding_steps(synthetic.gaussian, np.zeros(3, bool), tied, observed + gap)
         for gap in (0, np.array([0, 0, 0.1]))
     )
     np.testing.assert_allclose(found, synthetic.gaussian(free, observed[:2]))
-    assert (broken == -np.inf).all()
+    assert not np.isfinite(broken).any()
 
 
 def test_a_count_of_zero_gives_one_posterior_in_any_units():
@@ -65,7 +66,62 @@ def test_a_count_of_zero_gives_one_posterior_in_any_units():
 )
 def test_a_point_mass_is_one_step_wide(transform, step):
     counts = np.random.default_rng(0).poisson([[1e-9], [0.1], [0.2], [30]], (4, 100))
-    assert synthetic.atom_width(transform(counts), 0.0) == pytest.approx(step)
+    assert discrete.step_of(transform(counts), np.empty(0), 0.0) == pytest.approx(step)
+
+
+def test_steps_are_measured_near_the_data_and_only_for_counts():
+    rng = np.random.default_rng(0)
+    counts = rng.poisson([[3], [40], [3000]], (3, 100))
+    assert discrete.step_of(np.log(counts + 1), np.empty(0), np.log(3001)) == pytest.approx(
+        1 / 3001, rel=0.1
+    )
+    assert discrete.step_of(counts, rng.integers(10**7, size=1000), 10**6) == 1
+    assert discrete.step_of(rng.normal(size=(3, 100)), np.empty(0), 0.0) == 0
+
+
+def test_one_stray_count_does_not_beat_none():
+    samples = np.zeros((2, 50, 2))
+    samples[..., 0] = np.arange(50)
+    samples[1, 7, 1] = 1
+    stepped, observed = np.array([False, True]), np.array([24.5, 0])
+    none, stray = discrete.minding_steps(synthetic.gaussian, stepped, samples, observed)
+    assert np.exp(stray - none) == pytest.approx(np.exp(-np.pi / 50**2))
+
+
+def test_shares_that_were_rounded_for_a_table_still_count_as_summing_to_one():
+    @pmm.batched
+    def shares(rng, p):
+        return rng.multinomial(200, np.c_[p * p, 2 * p * (1 - p), (1 - p) ** 2]) / 200
+
+    with pm.Model():
+        observed = pd.Series({"AA": 0.146, "Aa": 0.474, "aa": 0.379})
+        pmm.SyntheticLikelihood("y", shares, pm.Uniform("p"), observed=observed)
+        with pytest.warns(pmm.MomentsWarning, match=r"Dropped the statistics \['aa'\]"):
+            pmm.SyntheticMetropolis()
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_centred_hierarchy_does_not_collapse_at_its_default_start(seed):
+    with pm.Model() as model:
+        groups = pm.Normal("groups", 0, pm.HalfNormal("scale"), shape=4)
+        pmm.SyntheticLikelihood("y", noisy(0.3), groups, observed=[-1, 1, 0.5, -0.5])
+    # The posterior has under 1e-7 of its mass below 0.01.
+    assert sample(model, 20, tune=30, random_seed=seed).posterior["scale"].min() > 0.01
+
+
+def test_models_that_differ_only_in_a_correlation_are_told_apart():
+    @pmm.batched
+    def triple(rng, mu, rho):
+        a, b = rng.normal(size=(2, len(mu)))
+        return np.c_[rng.normal(mu, 0.1), a, rho * a + np.sqrt(1 - rho**2) * b]
+
+    models = {}
+    for rho in (0.7, -0.7):
+        with pm.Model() as models[rho]:
+            pmm.ABC("y", triple, pm.Normal("mu", 0, 5), rho, observed=[0, 1.0, 1.0])
+    best = pmm.compare_abc(models, draws=300, **QUIET).iloc[0]
+    assert best.name == 0.7
+    assert best["probability"] > 0.5 + toys.SIGMAS * 0.5 / np.sqrt(300)
 
 
 def test_a_statistic_that_is_a_copy_over_most_of_the_prior_is_kept():

@@ -179,6 +179,10 @@ def _blockwise(node: Apply) -> Step | None:
 
 def _elementwise(op: ps.ScalarOp, n_inputs: int, dtype: str) -> Step | None:
     formula = FORMULAS.get(type(op))
+    if isinstance(op, ps.Pow) and "int" in dtype:  # NumPy refuses negative powers of integers
+        return None
+    if n_inputs == 1 and (unary := formula) is not None:
+        return lambda x: np.asarray(unary(np.asarray(x, dtype)))
     if formula is None:
         name, n_arguments, _ = getattr(op, "nfunc_spec", None) or (None, 0, 0)
         if name is None:

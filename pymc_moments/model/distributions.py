@@ -198,6 +198,8 @@ def _add(
     )
     if isinstance(raw, pd.Series | pd.DataFrame):
         functions.keeps_pandas = array is None or _simulates_pandas(functions, tensors)
+    if summary is None and isinstance(raw, pd.Series) and raw.index.inferred_type == "string":
+        functions.labels = tuple(raw.index) if raw.index.is_unique else None
     example = raw if array is None or functions.keeps_pandas else array[()]
     definition = Definition(functions, settings, record, example)
 

@@ -3,6 +3,7 @@
 import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -10,8 +11,9 @@ import numpy as np
 from pymc_moments.common import check_choice, check_count, check_fits, is_auto, warn
 from pymc_moments.numerics import synthetic
 from pymc_moments.numerics.copula import semiparametric
+from pymc_moments.numerics.discrete import contradicted, minding_steps, step_of
 from pymc_moments.numerics.mismatch import fit_inflation, forgiving
-from pymc_moments.numerics.synthetic import atom_width, log_synthetic_likelihood, redundant_columns
+from pymc_moments.numerics.synthetic import log_synthetic_likelihood, redundant_columns
 from pymc_moments.numerics.whitening import (
     TOLERATED_LOSS,
     fit_whitening,
@@ -89,7 +91,7 @@ class SyntheticEstimator:
         self.least_automatic = max(self._floor, self.fewest + 9)
         self.n_sim = self.least_automatic if is_auto(settings.n_sim) else int(settings.n_sim)
         self._kept: np.ndarray | slice = slice(None)
-        self._units = np.ones(n_statistics)
+        self._units, self._stepped = np.ones(n_statistics), np.zeros(n_statistics, bool)
         check_fits(
             3 * max(self.n_sim, n_statistics) * n_statistics,
             f"One estimate from {self.n_sim:,} simulations of {n_statistics:,} statistics",
@@ -126,8 +128,9 @@ class SyntheticEstimator:
 
     def outcomes(self, statistics: np.ndarray) -> np.ndarray:
         """Reduce (rows, n_sim, statistics) to one log-likelihood estimate a row."""
+        density = partial(minding_steps, self.density, self._stepped[self._kept])
         values = log_synthetic_likelihood(
-            self.density, self._in_units(statistics), self._observed, self.fewest
+            density, self._in_units(statistics), self._observed, self.fewest
         )
         return values - np.log(self._units[self._kept]).sum()
 
@@ -140,15 +143,15 @@ class SyntheticEstimator:
         return scores / min(width, np.finfo(float).max)
 
     def survey(self, statistics: np.ndarray, scattered: np.ndarray) -> None:
-        """Find the units of point masses, drop statistics that copy others, and name constant ones.
+        """Find the steps of counts, drop statistics that copy others, and name constant ones.
 
         `statistics` holds repeated simulations at several parameter values, and `scattered` single
         ones at many more, which show what happens only in a corner of the prior.
         """
         names, observed = np.array(self.simulation.names), self.simulation.observed
-        with np.errstate(over="ignore"):
-            widths = np.array([*map(atom_width, statistics.transpose(2, 0, 1), observed)])
-        self._units = np.where((widths > 0) & (widths < np.inf), widths, 1.0)
+        steps = np.array([*map(step_of, statistics.transpose(2, 0, 1), scattered.T, observed)])
+        sd, self._stepped = _usual_sd(statistics), steps > 0
+        self._units = np.where(self._stepped, steps, sd)
         succeeded = ~np.isnan(statistics[:, :, 0])
         if succeeded.sum() - succeeded.any(axis=1).sum() < 2 * (len(names) + 1):
             return
@@ -160,8 +163,9 @@ class SyntheticEstimator:
                 f"{pooled[0, impossible]} in simulations, but observed at {observed[impossible]}. "
                 "Remove them from the summary, or change the model so that it can produce them."
             )
+        copies = redundant_columns(pooled[None]) & ~constant
         # A copy that the data contradict is a copy in part of the prior only.
-        copies = redundant_columns(np.vstack([pooled, observed])[None]) & ~constant
+        copies &= ~contradicted(pooled, observed, copies, sd)
         noiseless = redundant_columns(statistics) & ~redundant_columns(statistics[succeeded][None])
         if noiseless.any():
             raise ValueError(
@@ -178,7 +182,7 @@ class SyntheticEstimator:
             self._kept = np.flatnonzero(~copies)
 
     def _in_units(self, statistics: np.ndarray) -> np.ndarray:
-        """Return the kept statistics, in units in which a point mass has a density of 1."""
+        """Return the kept statistics, in units of their steps, or else of their spread."""
         return statistics[..., self._kept] / self._units[self._kept]
 
     @property
@@ -192,6 +196,13 @@ class SyntheticEstimator:
         """Return the kept statistics of each point at which at least `fewest` succeeded."""
         samples = (self._in_units(rows[~np.isnan(rows[:, 0])]) for rows in statistics)
         return [sample for sample in samples if len(sample) >= fewest]
+
+
+def _usual_sd(statistics: np.ndarray) -> np.ndarray:
+    """Return each statistic's median sd at one point, among those where it varies; or else 1."""
+    with np.errstate(all="ignore"):
+        sd = np.ma.masked_invalid(statistics - statistics[:, :1]).std(axis=1)
+    return np.ma.median(np.ma.masked_equal(np.ma.masked_invalid(sd), 0), axis=0).filled(1.0)
 
 
 class UnbiasedEstimator(SyntheticEstimator):

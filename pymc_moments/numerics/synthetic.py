@@ -10,6 +10,8 @@ type Estimator = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 # A statistic is redundant when the others leave less than this share of its variance.
 REDUNDANT_VARIANCE = 1e-12
+# The same within one estimate, where Cholesky factors round less kindly.
+SINGULAR = 1e-9
 
 
 def cholesky_or_nan(matrices: np.ndarray) -> np.ndarray:
@@ -21,7 +23,7 @@ def cholesky_or_nan(matrices: np.ndarray) -> np.ndarray:
             return np.full_like(matrices, np.nan)
         return np.concatenate([cholesky_or_nan(half) for half in np.array_split(matrices, 2)])
     pivots = np.diagonal(factors, axis1=1, axis2=2)
-    factors[pivots.min(axis=1) ** 2 < REDUNDANT_VARIANCE] = np.nan
+    factors[pivots.min(axis=1) ** 2 < SINGULAR] = np.nan
     return factors
 
 
@@ -136,61 +138,15 @@ def log_synthetic_likelihood(
     whole = succeeded.all(axis=1)
     with np.errstate(all="ignore"):
         if whole.all():
-            values = _despite_ties(estimator, statistics, observed)
+            values = estimator(statistics, observed)
         else:
             values = np.full(len(statistics), -np.inf)
             if whole.any():
-                values[whole] = _despite_ties(estimator, statistics[whole], observed)
+                values[whole] = estimator(statistics[whole], observed)
             for row in np.flatnonzero(~whole & (succeeded.sum(axis=1) >= fewest)):
-                estimate = _despite_ties(estimator, statistics[row, succeeded[row]][None], observed)
+                estimate = estimator(statistics[row, succeeded[row]][None], observed)
                 values[row] = estimate[0] + np.log(succeeded[row].mean())
     return np.where(np.isfinite(values), values, -np.inf)
-
-
-def _despite_ties(estimator: Estimator, statistics: np.ndarray, observed: np.ndarray) -> np.ndarray:
-    """Treat a statistic as a point mass where it follows the others exactly, as in the data.
-
-    Cumulative counts do that once an outbreak is over.
-    """
-    values = estimator(statistics, observed)
-    if (singular := np.isnan(values)).any():
-        samples = statistics[singular]
-        last = np.broadcast_to(observed, samples[:, :1].shape)
-        tied = tied_columns(np.concatenate([samples, last], axis=1))
-        values[singular] = estimator(np.where(tied[:, None], observed, samples), observed)
-    return values
-
-
-def tied_columns(samples: np.ndarray) -> np.ndarray:
-    """Mark, in each (rows, k) sample of a batch, the statistics that are linear in earlier ones."""
-    _, left = standardise(mean_and_covariance(samples)[1])
-    tied = np.zeros(left.shape[:2], bool)
-    for index in range(left.shape[1]):
-        column, pivots = left[:, :, index], left[:, index, index]
-        tied[:, index] = pivots < REDUNDANT_VARIANCE
-        slopes = column / np.where(tied[:, index], np.inf, pivots)[:, None]
-        left = left - slopes[:, :, None] * column[:, None]
-    return tied
-
-
-def atom_width(samples: np.ndarray, observed: float) -> float:
-    """Return the width over which a point mass of one statistic counts as a density.
-
-    For a count it is one step, in whatever units. `samples` is (parameter values, simulations).
-    """
-    jumps, steps, spreads = [], [], []
-    for sample in samples:
-        sample = sample[~np.isnan(sample)]
-        levels, gaps = np.unique(sample), np.abs(sample - observed)
-        if len(levels) > 1:
-            spreads.append(sample.std())
-            if (gaps == 0).mean() >= 0.5:
-                jumps.append(np.median(gaps[gaps > 0]))
-            differences = np.diff(levels)
-            differences = differences[differences > 1e-9 * np.ptp(levels)]  # bar rounding errors
-            if np.isclose(differences, differences.min(), atol=0).sum() > (len(levels) > 2):
-                steps.append(differences.min())
-    return float(np.median(jumps or steps or spreads or [1.0]))
 
 
 def redundant_columns(statistics: np.ndarray) -> np.ndarray:

@@ -8,11 +8,12 @@ import pandas as pd
 import pymc as pm
 from rich.progress import Progress
 from scipy.special import softmax
-from scipy.stats import ks_2samp
+from scipy.stats import chisquare
 
 from pymc_moments.common import RandomSeed, check_count, progress_bar, warn
 from pymc_moments.model.likelihoods import ABCLikelihood
 from pymc_moments.model.problem import Problem
+from pymc_moments.numerics.distances import euclidean
 from pymc_moments.numerics.weights import resample
 from pymc_moments.population.groups import whole_group
 from pymc_moments.population.importance import draw_prior
@@ -22,7 +23,7 @@ from pymc_moments.population.run import Run, abc_problem
 from pymc_moments.population.smc import Annealer
 from pymc_moments.simulation.workers import sharing_workers
 
-SCALE_DRAWS = 2000
+SCALE_DRAWS = 10_000
 # A model that fits far worse than the best would take any number of simulations to measure well.
 MOST_SIMULATIONS_A_DRAW = 1000
 
@@ -195,10 +196,24 @@ def _plausible_points(problem: Problem, fitted: bool, rng: np.random.Generator) 
 def _shared_scale(likelihoods: list[ABCLikelihood], simulated: list[np.ndarray]) -> np.ndarray:
     """Give each statistic the tightest scale that any model's pilot run found.
 
-    A statistic that says nothing within the models keeps its full weight if it tells them apart.
+    Those that say nothing within a model stay light only if all models match them equally often.
     """
-    first, *others = (outcomes[:, 0] for outcomes in simulated)
-    differs = np.zeros(first.shape[1], bool)
-    for other in others:
-        differs |= ks_2samp(first, other, method="asymp", nan_policy="omit").pvalue < 1e-3
-    return np.min([lik.scale * np.where(differs, lik.weights, 1) for lik in likelihoods], axis=0)
+    in_full = np.min([lik.scale * lik.weights for lik in likelihoods], axis=0)
+    idle = np.max([lik.weights for lik in likelihoods], axis=0) < 0.5
+    gaps = [(outcomes[:, 0] - likelihoods[0].observed) / in_full for outcomes in simulated]
+    gaps = [rows[~np.isnan(rows[:, 0])] for rows in gaps]
+    subsets = [np.flatnonzero(idle), *np.flatnonzero(idle)[:, None]] if idle.any() else []
+    for columns in subsets:
+        if _unevenness([euclidean(rows[:, columns]) for rows in gaps]) < 0.05 / len(subsets):
+            return in_full
+    return np.where(idle, np.min([lik.scale for lik in likelihoods], axis=0), in_full)
+
+
+def _unevenness(distances: list[np.ndarray]) -> float:
+    """Return a p-value for all models having the same share of the smallest distances."""
+    sizes, p_values = np.array([len(own) for own in distances]), [1.0]
+    for radius in np.quantile(np.concatenate(distances), [0.01, 0.1]):
+        near = np.array([(own <= radius).sum() for own in distances])
+        if len(near) > 1 and sizes.all():
+            p_values.append(chisquare(near, near.sum() * sizes / sizes.sum()).pvalue)
+    return min(p_values)

@@ -291,7 +291,7 @@ def all_failed(problem: Problem, spent: int) -> RuntimeError:
     """Explain why no simulation gave a positive likelihood at any width."""
     cause = "failed, or gave statistics that are not finite"
     if problem.n_failed < spent / 2:
-        cause = "gave no finite distance, a singular covariance, or a constant unlike the data"
+        cause = "gave no finite distance, or statistics that are constant or tied unlike the data"
     return RuntimeError(
         f"All {spent:,} simulations of {[lik.name for lik in problem.likelihoods]} {cause}; the "
         "best distance is infinite. Check the simulator and the summary on prior predictive draws."

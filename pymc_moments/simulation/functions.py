@@ -72,6 +72,8 @@ class UserFunctions:
     keeps_pandas : bool
         Whether the summary sees pandas objects. It must see the same kind for observed and
         simulated data, since ``Series.var()`` and ``ndarray.var()`` differ.
+    labels : tuple of str, optional
+        Names for data that are their own statistics.
     """
 
     simulator: Callable[..., Any]
@@ -80,6 +82,7 @@ class UserFunctions:
     catch: tuple[type[Exception], ...] = ()
     size: Shape | None = None
     keeps_pandas: bool = False
+    labels: tuple[str, ...] | None = None
     _compiles: bool = field(default=True, init=False, repr=False)
 
     @classmethod
@@ -107,7 +110,7 @@ class UserFunctions:
         if self.summary is not None:
             with np.errstate(all="ignore"):
                 result = self.summary(np.asarray(result)[None] if batched else result)
-        layout = Layout.of(result, batched, getattr(self.summary, "names", None))
+        layout = Layout.of(result, batched, getattr(self.summary, "names", self.labels))
         return layout, layout.flatten(result, 1 if batched else None).ravel()
 
     def simulate_one(self, params: Sequence[np.ndarray], streams: Streams) -> Any:

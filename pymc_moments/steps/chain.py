@@ -84,10 +84,12 @@ class Chain:
     ) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
         """Return the new values of the chain's variables, and the draw's statistics."""
         problem = self.problem
+        others: dict[str, np.ndarray] = {}
         if self.samplers:
             self._follow(point)
         else:
             self._start(point)
+            others = problem.context.unflatten(self.context)
         updates = 1
         if tuning:  # the first tuning draw is the starting point itself
             updates = ceil(self._n_tuning / max(self.tune - 1, 1)) if self._count else 0
@@ -119,7 +121,7 @@ class Chain:
         }
         if self._count == self.tune:
             self._accepted = self._proposed = 0
-        return self._values, statistics | self._statistics
+        return others | self._values, statistics | self._statistics
 
     @property
     def finished(self) -> bool:
@@ -165,6 +167,8 @@ class Chain:
                 f"The chain starts at {values} (on PyMC's unconstrained scale), where the prior "
                 "density is zero. Give initvals strictly inside the priors' support."
             )
+        if problem.context.size or problem.shared:
+            self._leave_default_start()
         self.samplers = [
             GroupSampler(
                 pilot,
@@ -177,6 +181,27 @@ class Chain:
             )
             for pilot in self.pilots
         ]
+
+    def _leave_default_start(self) -> None:
+        """Start from the pilot's fit, if other steps would otherwise see PyMC's default values.
+
+        These put every group of a hierarchy on its mean, which draws its scale toward zero without
+        limit. NUTS may have taken one such step already, so that is undone.
+        """
+        problem, space = self.problem, self.problem.space
+        given, default = space.unflatten(self.position), problem.initial_point
+        own = given.keys() - problem.shared
+        if not all(np.array_equal(given[name], default[name]) for name in own):
+            return
+        points = np.empty((100, space.size))
+        for pilot in self.pilots:
+            points[:, pilot.group.coordinates] = pilot.bulk.draw(len(points), self.rng)
+        contexts = [self.context, problem.context.flatten(default)]
+        densities = np.array([problem.log_density(points, context) for context in contexts])
+        if len(inside := np.flatnonzero(densities.max(axis=0) > -np.inf)):
+            # The median keeps clear of the proposal's heavy tails.
+            row = inside[np.argsort(densities.max(axis=0)[inside])[len(inside) // 2]]
+            self.position, self.context = points[row], contexts[densities[:, row].argmax()]
 
     def _follow(self, point: Mapping[str, np.ndarray]) -> None:
         """Take in the other steps' moves."""

@@ -71,6 +71,13 @@ def test_small_integers_are_computed_in_the_type_that_the_graph_states():
     np.testing.assert_allclose(found, np.log([3, 100]), rtol=1e-6)
 
 
+def test_what_numpy_would_refuse():
+    k = pt.lvector()
+    outputs = [pt.switch(k > 0, 2**k, 1), pt.sigmoid(k > 0)]
+    found = [BatchFunction([k], [output])(np.array([-1, 3]))[0] for output in outputs]
+    np.testing.assert_allclose(found, [[1, 8], [0.5, 1 / (1 + np.exp(-1))]], rtol=1e-3)
+
+
 def test_a_lazy_branch_is_left_to_the_compiler():
     x, flag = pt.dvector(), pytensor.shared(1)
     assert BatchFunction([x], [pytensor.ifelse(flag > 0, x, -x)])(np.ones(1))[0].tolist() == [1]
