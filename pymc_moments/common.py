@@ -3,7 +3,7 @@
 import logging
 import numbers
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -70,6 +70,13 @@ def check_fits(numbers: float, what: str, remedy: str) -> None:
         raise ValueError(
             f"{what} would hold {numbers:,.0f} numbers, and the limit is {MOST_NUMBERS:,}. {remedy}"
         )
+
+
+def list_names(names: Sequence[object], chosen: np.ndarray, limit: int = 8) -> str:
+    """Join the names under a mask for a message."""
+    indices = np.flatnonzero(chosen)
+    listed = ", ".join(str(names[index]) for index in indices[:limit])
+    return listed + (f" and {len(indices) - limit} more" if len(indices) > limit else "")
 
 
 def progress_bar(show: bool) -> Progress:

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from pymc_moments.common import list_names
 from pymc_moments.estimation.report import WIDTH
-from pymc_moments.numerics.columns import list_names
 
 # The chance that a test rejects a sound fit, however many statistics or parameters it covers.
 FALSE_ALARM = 0.01

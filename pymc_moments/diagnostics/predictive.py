@@ -7,13 +7,12 @@ import pymc as pm
 import xarray as xr
 from scipy import special
 
-from pymc_moments.common import RandomSeed, check_count, check_fits
+from pymc_moments.common import RandomSeed, check_count, check_fits, list_names
 from pymc_moments.diagnostics import plots
 from pymc_moments.diagnostics.check import FALSE_ALARM, Check, NotPossible, worst_names
 from pymc_moments.diagnostics.fit import Fit
 from pymc_moments.diagnostics.oddness import oddness
 from pymc_moments.drawing import largest
-from pymc_moments.numerics.columns import list_names
 from pymc_moments.numerics.distances import decorrelation
 from pymc_moments.numerics.regression import fit_linear
 from pymc_moments.population.results import labelled

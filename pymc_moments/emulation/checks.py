@@ -16,7 +16,7 @@ MOST_ERROR_SHARE = 0.25
 MOST_SPREAD_RATIO = 1.4
 LEAST_COVERAGE = 0.8
 SIGNIFICANCE = 3.5
-MAX_RIVALS = 100
+MOST_RIVALS = 100
 LEAST_P_VALUE = 1e-3
 # Residuals are cut off here, so that one wild simulation cannot raise an alarm.
 LARGEST_SCORE = 3.7
@@ -102,7 +102,7 @@ def coverage(density: LearnedDensity, arguments: np.ndarray, statistics: np.ndar
     ranks = np.empty(len(arguments))
     for row in range(len(arguments)):
         # Every second row is a twin, and the first of these rivals is the row itself.
-        rivals = np.roll(arguments, -row, axis=0)[: 2 * MAX_RIVALS : 2]
+        rivals = np.roll(arguments, -row, axis=0)[: 2 * MOST_RIVALS : 2]
         values = density.log_density(rivals, coded.rows(slice(row, row + 1)))
         ranks[row] = softmax(values)[values > values[0]].sum()
     return float((ranks <= NOMINAL_COVERAGE).mean())

@@ -26,7 +26,7 @@ OPEN_END = 1e9
 WARP_GAIN = 0.005
 # The widths of the warps on offer, as shares of the distance from their origin to the median.
 WARP_SHARES = (2.5, 1.0, 0.3, 0.02)
-MAX_WARP_ROWS = 3000
+MOST_WARP_ROWS = 3000
 IMPUTATIONS = 5
 
 
@@ -118,7 +118,7 @@ class ArgumentCoding:
     @classmethod
     def fit(cls, arguments: np.ndarray, focus: np.ndarray, n_prior: int) -> "ArgumentCoding":
         """Warp so that the first `n_prior` rows are symmetric, and whiten the focus."""
-        prior = arguments[: min(n_prior, MAX_WARP_ROWS)]
+        prior = arguments[: min(n_prior, MOST_WARP_ROWS)]
         knots = fit_warp(prior, _ends(arguments), np.ones((len(prior), 1)))
         # Whole numbers would be pulled apart by a warp that rewards their ties.
         knots[2] *= [len(np.unique(column)) > 20 for column in prior.T]
@@ -182,7 +182,7 @@ class StatisticCoding:
         statistics, observed = _moved(statistics, moves), _moved(observed, moves)
         edges = _cell_edges(np.vstack([statistics, observed]))
         near, inputs = statistics[focus], inputs[focus]
-        latest = slice(-MAX_WARP_ROWS, None)
+        latest = slice(-MOST_WARP_ROWS, None)
         features = _polynomial(inputs[latest])
         # Spreading values over their cells stops a warp from profiting by their ties.
         low, high = _bounded_cells(near[latest], edges)

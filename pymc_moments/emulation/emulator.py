@@ -12,7 +12,7 @@ import xarray as xr
 from pymc_moments.common import RandomSeed, check_count, check_fits, progress_bar, warn
 from pymc_moments.emulation import storage
 from pymc_moments.emulation.checks import check_emulator, warn_of_faults
-from pymc_moments.emulation.learning import FOLDS, MAX_OUTPUTS
+from pymc_moments.emulation.learning import FOLDS, MOST_OUTPUTS
 from pymc_moments.emulation.rounds import Posterior, Simulations, run_rounds
 from pymc_moments.emulation.sources import Sources, emulated_model
 from pymc_moments.model import graph
@@ -354,7 +354,7 @@ def _split_budget(sources: Sources, n_simulations: int) -> tuple[int, int]:
         )
     columns = sources.problem.space.size + sum(len(each.simulation.names) for each in likelihoods)
     # The held-out rows pass through a network together.
-    numbers = n_points * (WORKING_COPIES * columns + MAX_OUTPUTS / FOLDS)
+    numbers = n_points * (WORKING_COPIES * columns + MOST_OUTPUTS / FOLDS)
     check_fits(numbers, f"An emulator of {n_simulations:,} simulations", "Lower n_simulations.")
     n_pairs = int(np.clip(CHECK_SHARE * n_points, *CHECK_SIZES)) // 2
     return n_points - 2 * n_pairs, n_pairs

@@ -16,8 +16,8 @@ from pymc_moments.numerics.network import Network, run_together, train
 HIDDEN = (64, 64, 64)
 COMPONENT_COUNTS = (1, 2, 4, 8, 16)
 # Bounds on the cost of a training step: entries of U in a component, and outputs in all.
-MAX_ENTRIES = 1300
-MAX_OUTPUTS = 1400
+MOST_ENTRIES = 1300
+MOST_OUTPUTS = 1400
 # Each network is judged on a different one of this many parts of the simulations.
 FOLDS = 8
 ENSEMBLE_SIZE = 4
@@ -195,10 +195,10 @@ def _pooled(logs: Any, count: int, xp: Any) -> Any:
 
 def _ladder(dimension: int) -> list[Mixture]:
     """List the mixtures that are affordable, from the smallest up."""
-    full = dimension * (dimension - 1) // 2 <= MAX_ENTRIES
-    single = Mixture(1, dimension, dimension - 1 if full else MAX_ENTRIES // dimension)
+    full = dimension * (dimension - 1) // 2 <= MOST_ENTRIES
+    single = Mixture(1, dimension, dimension - 1 if full else MOST_ENTRIES // dimension)
     larger = [replace(single, components=count) for count in COMPONENT_COUNTS[1:]]
-    return [single, *(mixture for mixture in larger if mixture.n_outputs <= MAX_OUTPUTS)]
+    return [single, *(mixture for mixture in larger if mixture.n_outputs <= MOST_OUTPUTS)]
 
 
 def _max_steps(mixture: Mixture, n_rows: int, thorough: bool) -> int:

@@ -24,7 +24,7 @@ from pymc_moments.simulation.streams import new_key
 ROUND_POWER = 0.4
 # The height of the likelihood's peak is read at the simulation with this rank.
 PEAK_RANK = 10
-MAX_ROUNDS = 7
+MOST_ROUNDS = 7
 ROUND_PARTICLES = 1500
 FINAL_PARTICLES = 4000
 
@@ -133,7 +133,7 @@ def run_rounds(
     """Simulate at `n_points` more points. After each round, yield all simulations and the fit."""
     problem = sources.problem
     prior = whole_group(problem, rng)
-    n_rounds = int(np.clip(n_points // (2 * max(sources.fewest_successes) + 150), 1, MAX_ROUNDS))
+    n_rounds = int(np.clip(n_points // (2 * max(sources.fewest_successes) + 150), 1, MOST_ROUNDS))
     sizes = [len(part) for part in np.array_split(np.arange(n_points), n_rounds)]
     simulations, posterior = earlier or (None, None)
     for index, size in enumerate(sizes):

@@ -26,8 +26,8 @@ from pymc_moments.model.ops import SimulatorLikelihoodRV
 from pymc_moments.model.problem import Problem
 from pymc_moments.model.synthetic import SemiparametricEstimator, SyntheticEstimator
 
-MAX_ARGUMENTS = 100
-MAX_STATISTICS = 200
+MOST_ARGUMENTS = 100
+MOST_STATISTICS = 200
 
 
 class Sources:
@@ -61,10 +61,10 @@ class Sources:
         self.fewest_successes = []
         for likelihood, size in zip(problem.likelihoods, self.sizes, strict=True):
             n_statistics = len(likelihood.simulation.names)
-            if size > MAX_ARGUMENTS or n_statistics > MAX_STATISTICS:
+            if size > MOST_ARGUMENTS or n_statistics > MOST_STATISTICS:
                 raise ValueError(
                     f"{likelihood.name!r} has {size} parameters and {n_statistics} statistics, but "
-                    f"an emulator takes at most {MAX_ARGUMENTS} and {MAX_STATISTICS}. Give it a "
+                    f"an emulator takes at most {MOST_ARGUMENTS} and {MOST_STATISTICS}. Give it a "
                     "summary with fewer statistics, or split it into several likelihoods."
                 )
             self.fewest_successes.append(30 + 3 * (size + n_statistics))

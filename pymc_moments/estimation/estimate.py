@@ -10,10 +10,10 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from pymc_moments.common import warn
+from pymc_moments.common import list_names, warn
 from pymc_moments.estimation.inference import ChiSquaredTest, LocalFit, wald_test
 from pymc_moments.estimation.report import Summary
-from pymc_moments.numerics.columns import list_names, reciprocal
+from pymc_moments.numerics.columns import reciprocal
 
 
 @dataclass(frozen=True)

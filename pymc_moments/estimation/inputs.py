@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from scipy.optimize import Bounds
 
-from pymc_moments.numerics.columns import list_names
+from pymc_moments.common import list_names
 from pymc_moments.simulation.layout import element_names
 
 

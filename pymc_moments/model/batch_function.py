@@ -173,8 +173,12 @@ def _blockwise(node: Apply) -> Step | None:
     if isinstance(op.core_op, AdvancedSubtensor) and op.signature == "(i00),(i10)->(o00)":
         is_mask = node.inputs[1].dtype == "bool"
         return None if is_mask else functools.partial(np.take_along_axis, axis=-1)
-    is_product = isinstance(op.core_op, Dot) and op.signature == "(m,k),(k,n)->(m,n)"
-    return np.matmul if is_product else None
+    return np.matmul if is_product(op) else None
+
+
+def is_product(op: Op) -> bool:
+    """Tell whether an operation multiplies stacks of matrices."""
+    return isinstance(op, Blockwise) and isinstance(op.core_op, Dot)
 
 
 def _elementwise(op: ps.ScalarOp, n_inputs: int, dtype: str) -> Step | None:

@@ -13,9 +13,8 @@ from pytensor.graph import ancestors, graph_replace
 from pytensor.tensor.random.type import RandomType
 from pytensor.tensor.sharedvar import TensorSharedVariable
 
-from pymc_moments.common import check_choice, warn
+from pymc_moments.common import check_choice, list_names, warn
 from pymc_moments.model.moment_distance import UpdatedDistance
-from pymc_moments.numerics.columns import list_names
 from pymc_moments.numerics.gmm.conditions import RESOLUTION, SINGLE_RESOLUTION, Conditions
 from pymc_moments.numerics.gmm.covariance import CovarianceRule
 from pymc_moments.numerics.gmm.steps import Steps

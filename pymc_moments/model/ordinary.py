@@ -13,6 +13,7 @@ from pytensor.tensor.random.basic import CategoricalRV
 from pytensor.tensor.type import TensorType
 
 from pymc_moments.model import graph
+from pymc_moments.model.batch_function import is_product
 from pymc_moments.model.problem import Problem
 from pymc_moments.numerics.auxiliary import AuxiliaryStatistics
 
@@ -24,8 +25,9 @@ def inputs_of(rv: Variable) -> list[Variable]:
 
 def _is_vectorised(draw: Variable) -> bool:
     """Tell whether NumPy makes a draw in a few large calls. Compiling would then only add time."""
+    ops = (var.owner.op for var in ancestors([draw]) if var.owner)
     looping = (HasInnerGraph, Blockwise, CategoricalRV)
-    return not any(var.owner and isinstance(var.owner.op, looping) for var in ancestors([draw]))
+    return not any(isinstance(op, looping) and not is_product(op) for op in ops)
 
 
 class OrdinarySimulator:

@@ -1,6 +1,4 @@
-"""The means, sizes and names of a matrix's columns."""
-
-from collections.abc import Sequence
+"""The means and sizes of a matrix's columns."""
 
 import numpy as np
 
@@ -28,10 +26,3 @@ def column_lengths(matrix: np.ndarray) -> np.ndarray:
 def unit_columns(matrix: np.ndarray) -> np.ndarray:
     """Scale each column to length one; zero columns stay zero."""
     return matrix * reciprocal(column_lengths(matrix))
-
-
-def list_names(names: Sequence[object], chosen: np.ndarray, limit: int = 8) -> str:
-    """Join the names under a mask for a message."""
-    indices = np.flatnonzero(chosen)
-    listed = ", ".join(str(names[index]) for index in indices[:limit])
-    return listed + (f" and {len(indices) - limit} more" if len(indices) > limit else "")

@@ -20,12 +20,13 @@ import numpy as np
 from scipy import special
 
 from pymc_moments.numerics.network import Loss
+from pymc_moments.numerics.weights import log_sums
 
 # The functions that the formulas need, under the names that ``pytensor.tensor`` gives them.
 NUMPY = SimpleNamespace(**vars(np), erfcx=special.erfcx)
 
 LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
-MAX_LOG_PRECISION = 12.0
+HIGHEST_LOG_PRECISION = 12.0
 # In training, a residual beyond this many standard deviations pulls less the farther out it is.
 OUTLIER = 5.0
 
@@ -111,7 +112,7 @@ class Mixture:
         logits = outputs[:, : ends[0]]
         gaps = given.values[:, None] - outputs[:, ends[0] : ends[1]].reshape((-1, k, d))
         log_diagonal = outputs[:, ends[1] : ends[2]].reshape((-1, k, d))
-        log_diagonal = xp.clip(log_diagonal, -MAX_LOG_PRECISION, MAX_LOG_PRECISION)
+        log_diagonal = xp.clip(log_diagonal, -HIGHEST_LOG_PRECISION, HIGHEST_LOG_PRECISION)
         diagonal = xp.exp(log_diagonal)
         z = diagonal * gaps
         rows, columns = self._pairs
@@ -141,10 +142,7 @@ class Mixture:
 
 def log_sum_exp(values: Any, xp: Any = NUMPY) -> Any:
     """Return log Σ exp over the last axis of finite values."""
-    if xp is not NUMPY:
-        return xp.logsumexp(values, axis=-1)
-    top = values.max(axis=-1, keepdims=True)  # several times faster than SciPy's
-    return top[..., 0] + np.log(np.exp(values - top).sum(axis=-1))
+    return log_sums(values, -1) if xp is NUMPY else xp.logsumexp(values, axis=-1)
 
 
 def log_normal_mass(low: Any, high: Any, xp: Any = NUMPY) -> Any:
@@ -241,7 +239,7 @@ def _loss(
             for i in range(d):
                 gaps[i] = values[row, i] - out[mean_at + i]
                 raw = out[mean_at + k * d + i]
-                log_diagonal = min(max(raw, -MAX_LOG_PRECISION), MAX_LOG_PRECISION)
+                log_diagonal = min(max(raw, -HIGHEST_LOG_PRECISION), HIGHEST_LOG_PRECISION)
                 diagonal, first = math.exp(np.float32(log_diagonal)), max(0, i - band)
                 # Unsigned indices cannot wrap around, which lets these loops vectorise.
                 start, at, count = np.uint64(first), np.uint64(entry), np.uint64(i - first)

@@ -7,7 +7,13 @@ from functools import cached_property
 import numpy as np
 from scipy.special import gammaln
 
-from pymc_moments.numerics.weights import effective_size, normalise, resample, weighted_variance
+from pymc_moments.numerics.weights import (
+    effective_size,
+    log_sums,
+    normalise,
+    resample,
+    weighted_variance,
+)
 
 COMPONENT_COUNTS = (2, 3, 5, 8, 12)
 MOST_FIT_PARTICLES = 1500
@@ -51,7 +57,7 @@ class StudentMixture:
         if len(points) > rows:
             starts = range(0, len(points), rows)
             return np.concatenate([self.log_density(points[i : i + rows]) for i in starts])
-        return _log_sum_rows(self.log_components(points))
+        return log_sums(self.log_components(points))
 
     def log_components(self, points: np.ndarray) -> np.ndarray:
         """Return each component's log share of the density, as (components, rows)."""
@@ -164,7 +170,7 @@ def _expectation_maximisation(
         shares /= shares.sum()
         heights = np.log(shares) - _log_determinants(factors)
         joint = heights[:, None] - _squared_radii(points, means, _invert(factors)) / 2
-        density = _log_sum_rows(joint)
+        density = log_sums(joint)
         previous, score = score, weights @ density
         if len(shares) == 1 or score - previous < 1e-3:
             break
@@ -198,8 +204,3 @@ def _squared_radii(points: np.ndarray, means: np.ndarray, inverses: np.ndarray) 
 
 def _log_determinants(factors: np.ndarray) -> np.ndarray:
     return np.log(np.diagonal(factors, axis1=1, axis2=2)).sum(axis=1)
-
-
-def _log_sum_rows(values: np.ndarray) -> np.ndarray:
-    top = values.max(axis=0)
-    return top + np.log(np.exp(values - top).sum(axis=0))

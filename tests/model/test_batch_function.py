@@ -30,6 +30,7 @@ PRIORS = {
     "counts": lambda: [pm.Binomial("k", pm.Poisson("n", 4), pm.Beta("p", 1, 1))],
     "label": lambda: [pm.Normal("a", shape=3)[pm.Categorical("k", [0.2, 0.3, 0.5])]],
     "regression": lambda: [pm.Data("x", DESIGN) @ pm.MvNormal("b", 0, np.eye(3) + 1)],
+    "product": lambda: [pm.Normal("a", shape=(2, 3)) @ pm.Normal("b", shape=(3, 2))],
     "walk": lambda: [pm.GaussianRandomWalk("a", init_dist=pm.Normal.dist(), steps=3)],
     "mixture": lambda: [pm.NormalMixture("a", [0.3, 0.7], [-1, 1], 1)],
 }

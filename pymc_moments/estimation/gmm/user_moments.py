@@ -9,6 +9,7 @@ import pytensor
 import pytensor.tensor as pt
 from pytensor.gradient import NullTypeGradError, pushforward
 
+from pymc_moments.common import list_names
 from pymc_moments.estimation.inputs import (
     ParameterLayout,
     as_columns,
@@ -18,7 +19,7 @@ from pymc_moments.estimation.inputs import (
     checked_columns,
     column_names,
 )
-from pymc_moments.numerics.columns import list_names, reciprocal
+from pymc_moments.numerics.columns import reciprocal
 from pymc_moments.numerics.gmm.conditions import (
     RESOLUTION,
     SINGLE_RESOLUTION,

@@ -8,14 +8,13 @@ from typing import Any
 import numpy as np
 import pymc as pm
 
-from pymc_moments.common import check_choice, check_count, check_fits
+from pymc_moments.common import check_choice, check_count, check_fits, list_names
 from pymc_moments.estimation.estimate import Estimate
 from pymc_moments.estimation.gmm.plan import Plan, check_minimum, conclude, linearise
 from pymc_moments.estimation.inference import LocalFit
 from pymc_moments.estimation.inputs import ParameterLayout, check_finite, checked_columns
 from pymc_moments.estimation.mom.families import FAMILIES, Family, Sample
 from pymc_moments.estimation.mom.laws import Law, Statistic, evaluate
-from pymc_moments.numerics.columns import list_names
 from pymc_moments.numerics.gmm.conditions import Separable
 from pymc_moments.numerics.gmm.covariance import CovarianceRule
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from scipy.integrate import cubature
 
-MAX_TERMS = 1_000_000  # in a sum over a discrete distribution
+MOST_TERMS = 1_000_000  # in a sum over a discrete distribution
 
 
 def raised(x: np.ndarray, order: float) -> np.ndarray:
@@ -133,7 +133,7 @@ class Law:
         # Forty standard deviations, and forty e-foldings of an over-dispersed tail.
         reach = 40 * (np.sqrt(variance) + variance / mean + 1)
         lowest, highest = max(lowest, np.floor(mean - reach)), min(highest, mean + reach)
-        if not highest - lowest < MAX_TERMS:
+        if not highest - lowest < MOST_TERMS:
             return np.full(len(statistics), np.nan)
         y = np.arange(lowest, highest + 1, dtype=float)
         chances = self.call("pmf", y)

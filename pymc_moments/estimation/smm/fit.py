@@ -14,6 +14,7 @@ from pymc_moments.common import (
     check_count,
     check_fits,
     is_auto,
+    list_names,
     progress_bar,
 )
 from pymc_moments.estimation.estimate import Estimate
@@ -21,7 +22,6 @@ from pymc_moments.estimation.inference import LocalFit
 from pymc_moments.estimation.smm.inference import at_bound, checked_fit, j_test, linearise
 from pymc_moments.estimation.smm.replicates import replicated, resampled
 from pymc_moments.estimation.smm.sources import BareSimulator, Fitted, SimulatedModel
-from pymc_moments.numerics.columns import list_names
 from pymc_moments.numerics.smm.features import Targets
 from pymc_moments.numerics.smm.region import rounded
 from pymc_moments.numerics.smm.search import Effort, Search, Solution

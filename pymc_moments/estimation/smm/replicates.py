@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from pymc_moments.common import list_names
 from pymc_moments.estimation.smm.sources import Source
 from pymc_moments.model.definition import as_array
-from pymc_moments.numerics.columns import list_names
 from pymc_moments.numerics.gmm.covariance import andrews_bandwidth
 
 RESAMPLES, TRIAL_RESAMPLES = 1000, 50

@@ -9,14 +9,13 @@ import pandas as pd
 import pymc as pm
 from pytensor.graph import Variable, ancestors
 
-from pymc_moments.common import check_fits
+from pymc_moments.common import check_fits, list_names
 from pymc_moments.estimation.inputs import ParameterLayout
 from pymc_moments.model import graph
 from pymc_moments.model.chart import Chart
 from pymc_moments.model.definition import Definition, as_array
 from pymc_moments.model.ordinary import OrdinarySimulator, inputs_of
 from pymc_moments.model.problem import Problem
-from pymc_moments.numerics.columns import list_names
 from pymc_moments.numerics.smm.region import Region, rounded
 from pymc_moments.population.groups import PriorCover, whole_group
 from pymc_moments.simulation.functions import Catch, UserFunctions

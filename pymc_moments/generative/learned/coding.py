@@ -11,8 +11,8 @@ from scipy.stats import iqr, rankdata
 from pymc_moments.generative.arrays import Array, namespace
 
 N_KNOTS = 257
-MAX_LEVELS = 32  # a column on a grid with more steps than this is treated as continuous
-MAX_SPAN = 12  # in robust standard deviations; a column that spans more has heavy tails
+MOST_LEVELS = 32  # a column on a grid with more steps than this is treated as continuous
+WIDEST_SPAN = 12  # in robust standard deviations; a column that spans more has heavy tails
 CODED_RANGE = 3.0  # of pixels and columns with few levels: about that of a standardised uniform
 
 
@@ -104,9 +104,9 @@ def encode(data: np.ndarray) -> tuple[Coding, np.ndarray]:
 
 def _code_column(column: np.ndarray) -> tuple:
     step, span = _grid_step(column), np.ptp(column)
-    if span < (MAX_LEVELS + 0.5) * step or span == 0:
+    if span < (MOST_LEVELS + 0.5) * step or span == 0:
         return _linear(column, step, unit=span / CODED_RANGE or 1.0)
-    if span < MAX_SPAN * iqr(column, scale="normal"):
+    if span < WIDEST_SPAN * iqr(column, scale="normal"):
         return _linear(column, step, unit=column.std())
     n = len(column)
     # Values tied at an end, such as zeros, go to the inner edge of their ranks, where clipping

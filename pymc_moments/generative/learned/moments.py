@@ -11,7 +11,7 @@ from pymc_moments.generative.learned.params import Params
 type Network = Callable[[Params, jax.Array], Any]
 type Moments = list[jax.Array]
 
-MAX_WHITENED = 256  # rows of a gradient matrix; whitening more costs more than it saves
+MOST_WHITENED = 256  # rows of a gradient matrix; whitening more costs more than it saves
 PENALTY = 0.1  # λ, which holds ‖∇f‖² near its starting value
 N_PENALIZED = 8  # examples in each classifier step
 
@@ -48,7 +48,7 @@ def block_weight(group_means: jax.Array, group_size: int) -> jax.Array:
     varies = squares > 1e-10 * jnp.mean(group_means**2)  # beyond rounding
     squares = jnp.where(varies, squares, 1)
     weight = jnp.where(varies, 1 / (squares * group_size), 0)
-    if deviations.ndim != 3 or deviations.shape[1] > MAX_WHITENED:
+    if deviations.ndim != 3 or deviations.shape[1] > MOST_WHITENED:
         return weight
     n_groups, n_rows, n_columns = deviations.shape
     rows = jnp.einsum("gij,gkj->ik", deviations, deviations) / (squares * n_groups * n_columns)

@@ -11,7 +11,7 @@ from pymc_moments.generative.arrays import Array, namespace
 from pymc_moments.generative.learned.coding import Limits
 from pymc_moments.generative.learned.params import Params
 
-MIN_WAVES = 512
+FEWEST_WAVES = 512
 
 
 def perceptron(layers: Params, noise: Array) -> Array:
@@ -64,7 +64,7 @@ def start_waves(rng: np.random.Generator, coded: np.ndarray, min_moments: int) -
     """Draw frequencies for all scales from the data's extent down to that of near neighbours."""
     flat = coded.reshape(len(coded), -1)
     n_columns = flat.shape[1]
-    width = max(MIN_WAVES, 64 * -(-min_moments // (64 * (n_columns + 3))))
+    width = max(FEWEST_WAVES, 64 * -(-min_moments // (64 * (n_columns + 3))))
     distances = pdist(flat[rng.choice(len(flat), min(len(flat), 600), replace=False)])
     near, typical = np.quantile(distances[distances > 0] if distances.any() else 1, [0.01, 0.5])
     return {

@@ -9,8 +9,8 @@ import pandas as pd
 from pymc_moments.common import check_fits
 from pymc_moments.generative.arrays import as_finite
 
-MIN_ROWS = 10
-MAX_VALUES_IN_A_ROW = 4096
+FEWEST_ROWS = 10
+MOST_VALUES_IN_A_ROW = 4096
 COPIES = 3  # of the data while they are coded, and of a sample while it is restored
 
 
@@ -57,10 +57,10 @@ def read_rows(data: Any) -> tuple[np.ndarray, Form]:
     else:
         rows = as_finite("data", data)
         form = Form("array", rows.shape[1:], [], [np.asarray(data).dtype.name])
-    if rows.ndim == 0 or len(rows) < MIN_ROWS or not 0 < rows[0].size <= MAX_VALUES_IN_A_ROW:
+    if rows.ndim == 0 or len(rows) < FEWEST_ROWS or not 0 < rows[0].size <= MOST_VALUES_IN_A_ROW:
         raise ValueError(
-            f"data must have at least {MIN_ROWS} observations along axis 0, each of 1 to "
-            f"{MAX_VALUES_IN_A_ROW} values, got shape {rows.shape}. Shrink large images first."
+            f"data must have at least {FEWEST_ROWS} observations along axis 0, each of 1 to "
+            f"{MOST_VALUES_IN_A_ROW} values, got shape {rows.shape}. Shrink large images first."
         )
     if np.all(rows == rows[0]):
         raise ValueError("Every observation in data is the same, so there is nothing to learn.")

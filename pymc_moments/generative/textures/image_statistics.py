@@ -23,7 +23,7 @@ from pymc_moments.generative.textures.pyramid import (
 VARIANCE_FLOOR = 1e-6
 # The low-pass residual must be wider than the 7×7 window of lags.
 RESIDUAL_SIDE = 8
-MIN_SCALES, DEFAULT_SCALES = 2, 4
+FEWEST_SCALES, DEFAULT_SCALES = 2, 4
 # The filters and their responses, for each channel of each pixel.
 NUMBERS_PER_VALUE = 60
 
@@ -80,7 +80,7 @@ def as_channels(image: Array) -> Array:
             "image must have shape (rows, columns) or (rows, columns, channels) with 1 to 4 "
             f"channels, got {pixels.shape}. Pass one image, with its channels last."
         )
-    smallest = RESIDUAL_SIDE * 2**MIN_SCALES
+    smallest = RESIDUAL_SIDE * 2**FEWEST_SCALES
     if min(pixels.shape[:2]) < smallest:
         raise ValueError(
             f"image of shape {pixels.shape} is too small for the filters, which need at least "
@@ -99,7 +99,7 @@ def choose_scales(shape: tuple[int, ...], n_scales: int | None) -> int:
     most = int(log2(min(shape) / RESIDUAL_SIDE))
     if n_scales is None:
         return min(most, DEFAULT_SCALES)
-    n_scales = check_count("n_scales", n_scales, MIN_SCALES)
+    n_scales = check_count("n_scales", n_scales, FEWEST_SCALES)
     if n_scales > most:
         raise ValueError(
             f"image of shape {shape} is too small for n_scales={n_scales}. Use at most {most} "

@@ -11,7 +11,7 @@ from pymc_moments.generative.arrays import Array, namespace
 from pymc_moments.generative.textures.formulas import mirror_counts
 
 N_ORIENTATIONS = 4
-MAX_LAG = 3
+LONGEST_LAG = 3
 
 
 class Level(NamedTuple):
@@ -66,12 +66,12 @@ def _level(shape: tuple[int, ...], scale: int, n_scales: int) -> Level:
     grid = tuple(next_fast_len(ceil(n / 2**scale)) for n in shape)
     down, across = frequencies(shape, grid)
     bands = [_band_gains(down, across, k) for k in range(scale, min(scale + 2, n_scales))]
-    lags = 2**scale * np.arange(-MAX_LAG, MAX_LAG + 1)
+    lags = 2**scale * np.arange(-LONGEST_LAG, LONGEST_LAG + 1)
     counts = mirror_counts(grid[1])
     return Level(
         lowpass=lowpass_gain(np.hypot(down, across), scale) ** 2,
         bands=np.reshape(bands, (-1, *grid)),
-        row_waves=_waves(lags[MAX_LAG:], down),
+        row_waves=_waves(lags[LONGEST_LAG:], down),
         column_waves=_waves(lags, np.abs(across[0, : len(counts)])) * counts,
     )
 
@@ -105,4 +105,4 @@ def autocovariance(half_power: Array, level: Level) -> Array:
     cosines, sines = level.row_waves
     column_cosines, column_sines = level.column_waves
     table = cosines @ half_power @ column_cosines.T - sines @ half_power @ column_sines.T
-    return table.reshape(*table.shape[:-2], -1)[..., MAX_LAG:]
+    return table.reshape(*table.shape[:-2], -1)[..., LONGEST_LAG:]

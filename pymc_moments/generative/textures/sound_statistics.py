@@ -21,7 +21,7 @@ MODULATION_OFFSETS = (1, 2)
 # An envelope that varies by less than this share of its mean counts as steady.
 STEADY = 1e-3
 FADE_SECONDS = 0.01
-MIN_DURATION, MIN_RATE, MAX_CHANNELS = 0.5, 1000, 8
+LEAST_DURATION, LEAST_RATE, MOST_CHANNELS = 0.5, 1000, 8
 # The memory that measuring takes for each sample, and for each frame of each band's envelope.
 NUMBERS_PER_SAMPLE, NUMBERS_PER_FRAME = 12, 45
 
@@ -95,9 +95,9 @@ def numbers_held(length: int, rate: float) -> float:
 
 def as_mono(signal: Array, rate: float) -> Array:
     """Check a sound and its rate, and average its channels."""
-    if not (isinstance(rate, numbers.Real) and MIN_RATE <= rate < np.inf):
+    if not (isinstance(rate, numbers.Real) and LEAST_RATE <= rate < np.inf):
         raise ValueError(
-            f"rate must be the number of samples per second, at least {MIN_RATE}, such as 44100. "
+            f"rate must be the number of samples per second, at least {LEAST_RATE}, such as 44100. "
             f"Got {rate!r}."
         )
     length = max(np.shape(signal), default=0)
@@ -107,15 +107,15 @@ def as_mono(signal: Array, rate: float) -> Array:
         "Cut it: a few seconds describe most textures.",
     )
     samples = signal if is_traced(signal) else as_finite("signal", signal)
-    if not (samples.ndim == 1 or (samples.ndim == 2 and 1 <= samples.shape[1] <= MAX_CHANNELS)):
+    if not (samples.ndim == 1 or (samples.ndim == 2 and 1 <= samples.shape[1] <= MOST_CHANNELS)):
         raise ValueError(
-            f"signal must have shape (samples,) or (samples, channels) with 1 to {MAX_CHANNELS} "
+            f"signal must have shape (samples,) or (samples, channels) with 1 to {MOST_CHANNELS} "
             f"channels, got {samples.shape}. If the channels come first, transpose it."
         )
-    if len(samples) < MIN_DURATION * rate:
+    if len(samples) < LEAST_DURATION * rate:
         raise ValueError(
             f"signal lasts {len(samples) / rate:.3g} s ({len(samples)} samples at {rate:g} Hz), "
-            f"too short for the filters, which need {MIN_DURATION} s. Use a longer recording."
+            f"too short for the filters, which need {LEAST_DURATION} s. Use a longer recording."
         )
     mono = samples if samples.ndim == 1 else samples.mean(1)
     if not is_traced(mono):

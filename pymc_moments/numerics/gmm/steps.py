@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from pymc_moments.numerics.columns import column_rms, list_names, reciprocal
+from pymc_moments.common import list_names
+from pymc_moments.numerics.columns import column_rms, reciprocal
 from pymc_moments.numerics.gmm.conditions import Conditions, Instrumented
 from pymc_moments.numerics.gmm.covariance import CovarianceRule, FactoredCovariance
 from pymc_moments.numerics.gmm.search import UpdatedObjective, minimise

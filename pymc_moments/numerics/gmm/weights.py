@@ -15,7 +15,7 @@ REDUNDANT_SHARE = 1e-12
 # Singular values of a standardised Jacobian below this share of the largest count as zero.
 RANK_TOLERANCE = 1e-7
 # A low-rank weight leaves each moment at least this share of its variance as its own.
-MIN_OWN_SHARE = 1e-4
+LEAST_OWN_SHARE = 1e-4
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ class LowRankWeights:
         # A fixed, irregular start makes the iteration repeatable.
         values, vectors = eigsh(correlation, rank, v0=np.cos(np.arange(size) ** 2), tol=1e-9)
         loadings = vectors * np.sqrt(values.clip(0))
-        own = np.sqrt(np.maximum(1 - (loadings**2).sum(axis=1), MIN_OWN_SHARE))
+        own = np.sqrt(np.maximum(1 - (loadings**2).sum(axis=1), LEAST_OWN_SHARE))
         basis, strength, _ = np.linalg.svd(loadings / own[:, None], full_matrices=False)
         return cls(scale / own, basis, 1 - 1 / np.sqrt(1 + strength**2))
 
