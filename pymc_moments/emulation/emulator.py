@@ -19,6 +19,7 @@ from pymc_moments.model import graph
 from pymc_moments.model.problem import Problem
 from pymc_moments.numerics.tempering import Tempered
 from pymc_moments.population.results import posterior_tree
+from pymc_moments.simulation.store import StorePath
 
 # The share of a budget that checks the emulator, and the bounds on that many simulations.
 CHECK_SHARE = 0.05
@@ -60,7 +61,7 @@ class Emulator:
         n_simulations: int = 10_000,
         *,
         executor: Any = None,
-        store: str | PathLike[str] | None = None,
+        store: StorePath | None = None,
         model: pm.Model | None = None,
         random_seed: RandomSeed = None,
         progressbar: bool = True,
@@ -108,7 +109,7 @@ class Emulator:
         n_simulations: int,
         *,
         executor: Any = None,
-        store: str | PathLike[str] | None = None,
+        store: StorePath | None = None,
         random_seed: RandomSeed = None,
         progressbar: bool = True,
     ) -> "Emulator":
@@ -192,7 +193,7 @@ def sample_emulated(
     *,
     n_simulations: int = 10_000,
     executor: Any = None,
-    store: str | PathLike[str] | None = None,
+    store: StorePath | None = None,
     model: pm.Model | None = None,
     random_seed: RandomSeed = None,
     progressbar: bool = True,
@@ -235,7 +236,7 @@ def emulate(
     n_simulations: int = 10_000,
     *,
     executor: Any = None,
-    store: str | PathLike[str] | None = None,
+    store: StorePath | None = None,
     model: pm.Model | None = None,
     random_seed: RandomSeed = None,
     progressbar: bool = True,

@@ -21,6 +21,7 @@ from pytensor.raise_op import CheckAndRaise
 
 from pymc_moments.emulation.learning import LearnedDensity
 from pymc_moments.model import graph
+from pymc_moments.model.batch_function import BatchFunction
 from pymc_moments.model.convert import edited_copy
 from pymc_moments.model.ops import SimulatorLikelihoodRV
 from pymc_moments.model.problem import Problem
@@ -71,7 +72,7 @@ class Sources:
         points = pt.dmatrix("points")
         values = problem.model.replace_rvs_by_values(self.vectors)
         rows = vectorize_graph(values, problem.space.symbolic(points))
-        self._function = pytensor.function([points], rows)
+        self._function = BatchFunction([points], rows)
 
     def __call__(self, points: np.ndarray) -> list[np.ndarray]:
         """Return each likelihood's (points, arguments) array."""
