@@ -14,7 +14,7 @@ jobs:
         include:
           - { python: "3.12", pymc: "" }
           - { python: "3.13", pymc: "" }
-          - { python: "3.12", pymc: "==6.3.*" }
+          - { python: "3.12", pymc: "==6.3.0" }
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
