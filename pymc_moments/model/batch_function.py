@@ -67,8 +67,11 @@ class BatchFunction:
             0 if self._program is None else STEPS_TO_COMPILE // (len(self._program) + 1)
         )
 
-    def __call__(self, *arrays: np.ndarray) -> list[np.ndarray]:
-        """Evaluate the outputs."""
+    def __call__(self, rows: np.ndarray, *others: np.ndarray) -> list[np.ndarray]:
+        """Evaluate the outputs, each of which has as many rows."""
+        if len(rows) == 0:  # NumPy cannot flatten the rest of an empty array's axes
+            return [out[:0] for out in self(np.zeros((1, *rows.shape[1:]), rows.dtype), *others)]
+        arrays = rows, *others
         if self._program is None or not self._calls_left:
             return self._compiled(*arrays)
         self._calls_left -= 1

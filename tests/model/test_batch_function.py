@@ -41,11 +41,15 @@ def test_densities_and_arguments_agree_with_pymc(name, monkeypatch):
     with pm.Model() as model:
         params = PRIORS[name]()
         pmm.ABC("y", lambda rng, *params: rng.normal(), *params, observed=0.0)
-    monkeypatch.setattr(BatchFunction, "_compiled", None)
+    if name != "walk":  # older versions of PyTensor batch its steps with a loop
+        monkeypatch.setattr(BatchFunction, "_compiled", None)
     problem = Problem(model)
     points = problem.prior.draw(20, np.random.default_rng(1))
     points = points[np.isfinite(points).all(axis=1)]
     density, (arguments,) = problem.log_density(points), problem.parameters(points)
+
+    assert problem.log_density(points[:0]).shape == (0,)
+    assert problem.parameters(points[:0])[0][0].shape == (0, *arguments[0].shape[1:])
 
     outputs = [model.logp(model.free_RVs), *model.replace_rvs_by_values(params)]
     with graph.without_c():
