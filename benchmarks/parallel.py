@@ -76,9 +76,7 @@ def abc_metropolis(simulator, executor):
 
 def synthetic_metropolis(simulator, executor):
     model = toy(simulator, pmm.SyntheticLikelihood, n_sim=20)
-    return one_chain(
-        pmm.SyntheticMetropolis(executor=executor, pilot_simulations=3000, model=model), 100
-    )
+    return one_chain(pmm.SyntheticMetropolis(executor=executor, model=model), 100)
 
 
 def dask_cluster(threads):

@@ -34,7 +34,7 @@ class Tuner:
     Attributes
     ----------
     noise : float
-        The standard deviation of the log-likelihood estimate, as last measured.
+        The standard deviation of the log-likelihood estimate in the posterior; 0 if not measured.
     """
 
     def __init__(self, annealer: "Annealer", index: int, likelihood: SyntheticEstimator) -> None:
@@ -152,10 +152,11 @@ class Tuner:
         points = self._typical_points(n_points)
         simulation = likelihood.simulation
         before = simulation.n_simulations, simulation.n_failed
-        self.noise = log_likelihood_noise(annealer.group, likelihood, points, annealer.rng)
+        noise = log_likelihood_noise(annealer.group, likelihood, points, annealer.rng)
+        self.noise = noise if self._temperature == 1 else 0.0
         failed = (simulation.n_failed - before[1]) / (simulation.n_simulations - before[0])
         self._succeeding = max(1 - failed, 1e-3)
-        return self.noise * len(annealer.synthetic) ** 0.5 / TARGET_NOISE
+        return noise * len(annealer.synthetic) ** 0.5 / TARGET_NOISE
 
     def _quieten(self) -> None:
         """Raise `n_sim` where noise, and not the posterior, has begun to set the weights."""

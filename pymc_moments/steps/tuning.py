@@ -167,8 +167,10 @@ class GroupSampler:
             self.n_independent, most = 1, max(self.n_local / 4, 1)
         else:
             promising = near_rate > far_rate / 2 or far.accepted < 5
-            # At the pilot's efficiency, independent proposals would jump four times this far.
-            promising |= not self._local_was_tried and far_rate * self._effort < 0.5
+            # At the pilot's efficiency, independent proposals would jump four times this far. A few
+            # jumps can fall short of it by chance, so two standard errors are allowed.
+            shortfall = far_rate * self._effort * (1 + 3 / np.sqrt(far.accepted + 1)) < 0.5
+            promising |= shortfall and not self._local_was_tried
             self.n_local = ceil(self._effort) if promising and not last else 0
             acceptance = min(1.0, (far.accepted + 1) * cost / max(far.proposals, 1))
             # Other variables can reject what has passed, which only more iterations make up for.
