@@ -285,7 +285,8 @@ def test_calibration_honours_importance_weights():
 def test_calibration_reads_simuk():
     simuk = pytest.importorskip("simuk")
     options = {"draws": 100, "tune": 100, "chains": 1, "progressbar": False}
-    sbc = simuk.SBC(toys.toy(epsilon=2.0), num_simulations=25, sample_kwargs=options, seed=1)
+    # The ranks keep to about 0.3 to 0.7. With 25 of them, the test would only just see that.
+    sbc = simuk.SBC(toys.toy(epsilon=2.0), num_simulations=80, sample_kwargs=options, seed=1)
     sbc.run_simulations()
     assert "mu are too wide" in pmm.checks.calibration(sbc, random_seed=1).problems[0]
 
