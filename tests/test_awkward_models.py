@@ -169,12 +169,23 @@ def test_bell_shaped_statistics_are_not_tightened(n_statistics):
     assert (tightening(gaps, np.ones(n_statistics, bool)) == 1).all()
 
 
-def test_data_from_the_rare_slab_of_a_prior():
-    y, width = np.array([0.8, -0.8, 0.7, -0.7]), 0.2
+def spike_and_slab(y, **options):
     with pm.Model() as model:
         slab = pm.Bernoulli("slab", 0.05)
         effects = pm.Normal("effects", 0, pm.math.switch(slab, 1, 0.001), shape=4)
-        pmm.ABC("y", noisy(0.3), effects, observed=y, kernel="gaussian", epsilon=width)
+        pmm.ABC("y", noisy(0.3), effects, observed=y, **options)
+    return model
+
+
+def test_an_automatic_epsilon_does_not_stop_in_the_spike():
+    # The slab has 98% of the posterior, but only 1% at the epsilons on the way there.
+    idata = sample_abc(spike_and_slab([0.8, -0.7, 0.75, -0.8]), 200)
+    assert idata.posterior["slab"].mean() > 0.98 - toys.SIGMAS * np.sqrt(0.98 * 0.02 / 100)
+
+
+def test_data_from_the_rare_slab_of_a_prior():
+    y, width = np.array([0.8, -0.8, 0.7, -0.7]), 0.2
+    model = spike_and_slab(y, kernel="gaussian", epsilon=width)
     wide, narrow = (stats.norm.logpdf(y, 0, np.hypot(sd, np.hypot(0.3, width))) for sd in (1, 0))
     exact = special.expit((wide - narrow).sum() + special.logit(0.05))
     idata = sample_abc(model, 200)
