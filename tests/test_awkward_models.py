@@ -9,7 +9,7 @@ import pytest
 from scipy import special, stats
 
 import pymc_moments as pmm
-from pymc_moments.numerics import discrete, synthetic
+from pymc_moments.numerics import discrete, ruler, synthetic
 from pymc_moments.numerics.distances import tightening
 from pymc_moments.numerics.mixture import fit_mixture
 from tests import toys
@@ -44,7 +44,7 @@ def test_a_tie_is_a_point_mass_only_if_the_data_share_it(seed):
     free = np.random.default_rng(seed).normal(size=(4, 60, 2))
     tied, observed = np.dstack([free, free @ [2.0, -1.0]]), np.array([0.5, 0.25, 0.75])
     found, broken = (
-        discrete.minding_steps(synthetic.gaussian, np.zeros(3, bool), tied, observed + gap)
+        discrete.minding_ties(synthetic.gaussian, np.zeros(3, bool), tied, observed + gap)
         for gap in (0, np.array([0, 0, 0.1]))
     )
     np.testing.assert_allclose(found, synthetic.gaussian(free, observed[:2]))
@@ -66,26 +66,29 @@ def test_a_count_of_zero_gives_one_posterior_in_any_units():
 )
 def test_a_point_mass_is_one_step_wide(transform, step):
     counts = np.random.default_rng(0).poisson([[1e-9], [0.1], [0.2], [30]], (4, 100))
-    assert discrete.step_of(transform(counts), np.empty(0), 0.0) == pytest.approx(step)
+    assert ruler.step_of(transform(counts), 0.0) == pytest.approx(step)
 
 
 def test_steps_are_measured_near_the_data_and_only_for_counts():
     rng = np.random.default_rng(0)
     counts = rng.poisson([[3], [40], [3000]], (3, 100))
-    assert discrete.step_of(np.log(counts + 1), np.empty(0), np.log(3001)) == pytest.approx(
-        1 / 3001, rel=0.1
-    )
-    assert discrete.step_of(counts, rng.integers(10**7, size=1000), 10**6) == 1
-    assert discrete.step_of(rng.normal(size=(3, 100)), np.empty(0), 0.0) == 0
+    assert ruler.step_of(np.log(counts + 1), np.log(3001)) == pytest.approx(1 / 3001, rel=0.1)
+    assert ruler.step_of([*counts, rng.integers(10**7, size=1000)], 10**6) == 1
+    assert ruler.step_of(rng.normal(size=(3, 100)), 0.0) == 0
 
 
-def test_one_stray_count_does_not_beat_none():
+def test_one_stray_count_leaves_zero_a_probability_below_one():
     samples = np.zeros((2, 50, 2))
     samples[..., 0] = np.arange(50)
     samples[1, 7, 1] = 1
     stepped, observed = np.array([False, True]), np.array([24.5, 0])
-    none, stray = discrete.minding_steps(synthetic.gaussian, stepped, samples, observed)
-    assert np.exp(stray - none) == pytest.approx(np.exp(-np.pi / 50**2))
+    none, stray = synthetic.gaussian(discrete.widened(samples, stepped)[0], observed)
+    # The other statistic is taken given the count, and so from the simulations without the stray.
+    others = np.delete(np.arange(50), 7)
+    assert stray == pytest.approx(
+        -np.pi / 50**2 + stats.norm.logpdf(24.5, others.mean(), others.std())
+    )
+    assert none == pytest.approx(stats.norm.logpdf(24.5, 24.5, np.arange(50).std(ddof=1)))
 
 
 def test_shares_that_were_rounded_for_a_table_still_count_as_summing_to_one():

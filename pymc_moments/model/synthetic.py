@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar
 
@@ -11,8 +11,16 @@ import numpy as np
 from pymc_moments.common import check_choice, check_count, check_fits, is_auto, warn
 from pymc_moments.numerics import synthetic
 from pymc_moments.numerics.copula import semiparametric
-from pymc_moments.numerics.discrete import contradicted, minding_steps, step_of
+from pymc_moments.numerics.discrete import (
+    contradicted,
+    floored,
+    minding_ties,
+    normal_where_narrow,
+    pinned,
+    widened,
+)
 from pymc_moments.numerics.mismatch import fit_inflation, forgiving
+from pymc_moments.numerics.ruler import Ruler, has_atoms, measure, unrounded, untied
 from pymc_moments.numerics.synthetic import log_synthetic_likelihood, redundant_columns
 from pymc_moments.numerics.whitening import (
     TOLERATED_LOSS,
@@ -74,7 +82,7 @@ class SyntheticEstimator:
         Whether a pilot run is still looking for the posterior, for which some estimators use a
         stand-in.
     learns : bool
-        Whether the pilot run must call `learn` on the posterior.
+        Whether the pilot run must call `learn` on the posterior. For counts, it does so anyway.
     """
 
     width: float | None = 1.0
@@ -91,7 +99,8 @@ class SyntheticEstimator:
         self.least_automatic = max(self._floor, self.fewest + 9)
         self.n_sim = self.least_automatic if is_auto(settings.n_sim) else int(settings.n_sim)
         self._kept: np.ndarray | slice = slice(None)
-        self._units, self._stepped = np.ones(n_statistics), np.zeros(n_statistics, bool)
+        self._ruler = Ruler(simulation.observed, np.zeros(n_statistics), np.ones(n_statistics))
+        self._continuous = True
         check_fits(
             3 * max(self.n_sim, n_statistics) * n_statistics,
             f"One estimate from {self.n_sim:,} simulations of {n_statistics:,} statistics",
@@ -120,19 +129,26 @@ class SyntheticEstimator:
 
     def lesson_size(self, temperature: float) -> int:
         """Return the simulations that `learn` wants at each point, or 0 if it has no use now."""
-        return 0
+        if self._continuous or temperature == np.inf:
+            return 0
+        return max(100, 2 * len(self.simulation.names))
 
     def learn(self, statistics: np.ndarray, temperature: float) -> bool:
         """Adapt to simulations at draws from a tempered posterior. Tell whether much changed."""
-        return False
+        if self._continuous:
+            return False
+        before, observed = self.outcomes(statistics), self._ruler.observed
+        self._measure(statistics)
+        same = np.allclose(before, self.outcomes(statistics), rtol=0, atol=0.05)
+        return not (same and np.array_equal(observed, self._ruler.observed))
 
     def outcomes(self, statistics: np.ndarray) -> np.ndarray:
         """Reduce (rows, n_sim, statistics) to one log-likelihood estimate a row."""
-        density = partial(minding_steps, self.density, self._stepped[self._kept])
+        density = partial(minding_ties, self._for_counts, self._ruler.stepped)
         values = log_synthetic_likelihood(
             density, self._in_units(statistics), self._observed, self.fewest
         )
-        return values - np.log(self._units[self._kept]).sum()
+        return values - np.log(self._ruler.units).sum()
 
     def scores(self, outcomes: np.ndarray) -> np.ndarray:
         """Return the estimates, which no scale affects."""
@@ -148,14 +164,22 @@ class SyntheticEstimator:
         `statistics` holds repeated simulations at several parameter values, and `scattered` single
         ones at many more, which show what happens only in a corner of the prior.
         """
-        names, observed = np.array(self.simulation.names), self.simulation.observed
-        steps = np.array([*map(step_of, statistics.transpose(2, 0, 1), scattered.T, observed)])
-        sd, self._stepped = _usual_sd(statistics), steps > 0
-        self._units = np.where(self._stepped, steps, sd)
+        scattered = scattered[~np.isnan(scattered[:, 0])]
+        self._drop_redundant(statistics, scattered)
+        observed, kept = self.simulation.observed[self._kept], statistics[..., self._kept]
+        self._ruler = Ruler(observed, np.zeros(len(observed)), _usual_sd(kept))
+        samples = [*_succeeded(kept), scattered[:, self._kept]]
+        self._continuous = not has_atoms(samples, observed)
+        if not self._continuous:
+            self._ruler = measure(samples, self._ruler)
+
+    def _drop_redundant(self, statistics: np.ndarray, scattered: np.ndarray) -> None:
+        names, sd = np.array(self.simulation.names), _usual_sd(statistics)
         succeeded = ~np.isnan(statistics[:, :, 0])
         if succeeded.sum() - succeeded.any(axis=1).sum() < 2 * (len(names) + 1):
             return
-        pooled = np.concatenate([statistics[succeeded], scattered[~np.isnan(scattered[:, 0])]])
+        pooled = np.concatenate([statistics[succeeded], scattered])
+        observed = unrounded(pooled, self.simulation.observed)
         constant = (pooled == pooled[0]).all(axis=0)
         if (impossible := constant & (pooled[0] != observed)).any():
             raise ValueError(
@@ -163,7 +187,9 @@ class SyntheticEstimator:
                 f"{pooled[0, impossible]} in simulations, but observed at {observed[impossible]}. "
                 "Remove them from the summary, or change the model so that it can produce them."
             )
-        copies = redundant_columns(pooled[None]) & ~constant
+        # Of shares that sum to 1, keep any point mass: rounding may hide it in the others' sum.
+        order = np.argsort(~(statistics == observed).all(axis=1).any(axis=0), kind="stable")
+        copies = redundant_columns(pooled[None, :, order])[order.argsort()] & ~constant
         # A copy that the data contradict is a copy in part of the prior only.
         copies &= ~contradicted(pooled, observed, copies, sd)
         noiseless = redundant_columns(statistics) & ~redundant_columns(statistics[succeeded][None])
@@ -181,21 +207,37 @@ class SyntheticEstimator:
             # A constant one stays as a point mass, in case it varies where the pilot did not look.
             self._kept = np.flatnonzero(~copies)
 
+    def _measure(self, statistics: np.ndarray) -> None:
+        """Measure the steps again: those of the prior may be far from those at the data."""
+        kept = statistics[..., self._kept]
+        if samples := _succeeded(kept):
+            ruler = measure(samples, self._ruler)
+            self._ruler = replace(ruler, spreads=_usual_sd(untied(kept, ruler.ties)))
+
+    def _for_counts(self, statistics: np.ndarray, observed: np.ndarray) -> np.ndarray:
+        """Apply `density`, with no probability above 1 for the statistics that have steps."""
+        return self.density(widened(statistics, self._ruler.stepped)[0], observed)
+
     def _in_units(self, statistics: np.ndarray) -> np.ndarray:
         """Return the kept statistics, in units of their steps, or else of their spread."""
-        return statistics[..., self._kept] / self._units[self._kept]
+        return self._ruler.read(statistics[..., self._kept])
 
     @property
     def _observed(self) -> np.ndarray:
-        return self._in_units(self.simulation.observed)
+        return self._ruler.target
 
     def _fewest(self, n_statistics: int) -> int:
         return n_statistics + 1
 
     def _successes(self, statistics: np.ndarray, fewest: int) -> Sequence[np.ndarray]:
         """Return the kept statistics of each point at which at least `fewest` succeeded."""
-        samples = (self._in_units(rows[~np.isnan(rows[:, 0])]) for rows in statistics)
-        return [sample for sample in samples if len(sample) >= fewest]
+        return [self._in_units(sample) for sample in _succeeded(statistics, fewest)]
+
+
+def _succeeded(statistics: np.ndarray, fewest: int = 1) -> list[np.ndarray]:
+    """Return the simulations that succeeded, at each point with at least `fewest`."""
+    samples = (rows[~np.isnan(rows[:, 0])] for rows in statistics)
+    return [sample for sample in samples if len(sample) >= fewest]
 
 
 def _usual_sd(statistics: np.ndarray) -> np.ndarray:
@@ -222,7 +264,10 @@ class RobustEstimator(SyntheticEstimator):
 
     def density(self, statistics: np.ndarray, observed: np.ndarray) -> np.ndarray:
         """Estimate the log density."""
-        return synthetic.robust(statistics, observed)
+        return synthetic.robust(statistics, observed, partial(floored, stepped=self._ruler.stepped))
+
+    def _for_counts(self, statistics: np.ndarray, observed: np.ndarray) -> np.ndarray:
+        return self.density(statistics, observed)
 
 
 class SemiparametricEstimator(SyntheticEstimator):
@@ -233,6 +278,9 @@ class SemiparametricEstimator(SyntheticEstimator):
     def density(self, statistics: np.ndarray, observed: np.ndarray) -> np.ndarray:
         """Estimate the log density."""
         return semiparametric(statistics, observed)
+
+    def _for_counts(self, statistics: np.ndarray, observed: np.ndarray) -> np.ndarray:
+        return normal_where_narrow(self.density, self._ruler.stepped, statistics, observed)
 
 
 class ShrinkageEstimator(SyntheticEstimator):
@@ -275,6 +323,9 @@ class ShrinkageEstimator(SyntheticEstimator):
 
     def learn(self, statistics: np.ndarray, temperature: float) -> bool:
         """Choose the axes and the penalty."""
+        if not self._continuous and temperature < np.inf:
+            self._measure(statistics)
+            self._whitening = None  # it was in the old units
         samples = self._successes(statistics, 12)
         fit = fit_whitening(samples) if len(samples) > 3 else None
         if fit is not None:
@@ -312,6 +363,12 @@ class ShrinkageEstimator(SyntheticEstimator):
                 "penalty and n_sim at 'auto', or use estimator='gaussian'."
             )
 
+    def _for_counts(self, statistics: np.ndarray, observed: np.ndarray) -> np.ndarray:
+        # Shrunken correlations are never singular, so they would not reveal a tie.
+        if self._ruler.stepped.any() and statistics.shape[1] > len(observed):
+            statistics = pinned(statistics, observed, self._ruler.stepped)
+        return super()._for_counts(statistics, observed)
+
     def _fewest(self, n_statistics: int) -> int:
         return 3
 
@@ -344,10 +401,15 @@ class InflatedEstimator(SyntheticEstimator):
 
     def lesson_size(self, temperature: float) -> int:
         """Wait for the posterior: on the way there, statistics miss for want of a fit."""
-        return max(400, 30 * self.fewest) if temperature == 1 and self.searching else 0
+        if temperature > 1:
+            return super().lesson_size(temperature)
+        return max(400, 30 * self.fewest) if self.searching else 0
 
     def learn(self, statistics: np.ndarray, temperature: float) -> bool:
         """Fix the inflation, and name the statistics that get any."""
+        changed = super().learn(statistics, temperature)
+        if temperature > 1:
+            return changed
         self.searching = False
         if samples := self._successes(statistics, self.fewest + 9):
             observed = self._observed
@@ -362,7 +424,7 @@ class InflatedEstimator(SyntheticEstimator):
                 f"so they get added noise (in their own standard deviations): {listed}. They now "
                 "say little about the parameters. Improve the model, or remove them."
             )
-        return bool(self.inflation.any())
+        return changed or bool(self.inflation.any())
 
 
 ESTIMATORS: dict[str, type[SyntheticEstimator]] = {

@@ -4,6 +4,7 @@ import numpy as np
 from scipy.special import log_ndtr, logsumexp, ndtri, ndtri_exp
 from scipy.stats import rankdata
 
+from pymc_moments.numerics.discrete import LEAST_SD
 from pymc_moments.numerics.synthetic import mahalanobis, mean_and_covariance, standardise
 
 
@@ -13,8 +14,8 @@ def semiparametric(statistics: np.ndarray, observed: np.ndarray) -> np.ndarray:
     return log_densities.sum(axis=1) + log_copula(scores, rank_correlation(statistics))
 
 
-def bandwidth(values: np.ndarray) -> np.ndarray:
-    """Return Silverman's bandwidth along the last axis, raised where the values are counts."""
+def bandwidth(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return Silverman's bandwidth along the last axis, raised for counts, and the least step."""
     ordered = np.sort(values, axis=-1)
     n_sim, sd = ordered.shape[-1], ordered.std(axis=-1)
     spread = (ordered[..., -1 - n_sim // 4] - ordered[..., n_sim // 4]) / 1.34
@@ -22,7 +23,7 @@ def bandwidth(values: np.ndarray) -> np.ndarray:
     steps = np.diff(ordered, axis=-1)
     # A narrower kernel would make the density at a count depend on the bandwidth.
     spacing = steps.min(axis=-1, where=steps > 0, initial=np.inf)
-    return np.maximum(silverman, spacing / 2)
+    return np.maximum(silverman, spacing / 2), spacing
 
 
 def kernel_marginals(statistics: np.ndarray, observed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -32,10 +33,12 @@ def kernel_marginals(statistics: np.ndarray, observed: np.ndarray) -> tuple[np.n
     """
     gaps = np.ascontiguousarray((statistics - observed).mT)
     n_sim, constant = gaps.shape[2], np.ptp(gaps, axis=2) == 0
-    width = np.where(constant, 1.0, bandwidth(gaps))[..., None]
+    width, spacing = (np.where(constant, 1.0, part)[..., None] for part in bandwidth(gaps))
     mean, sd = gaps.mean(axis=2, keepdims=True), gaps.std(axis=2, keepdims=True)
     # Smoothing adds variance, which would widen the posterior, so the estimate is scaled back.
-    contraction = np.where(constant[..., None], 1.0, sd / np.hypot(sd, width))
+    # That must stop before it raises the probability of a rare count's usual value.
+    contraction = np.maximum(sd / np.hypot(sd, width), LEAST_SD * spacing / width)
+    contraction[constant] = 1.0
     units = (gaps - mean + mean / contraction) / width
     log_densities = logsumexp(-(units**2) / 2, axis=2)
     log_densities -= np.log(n_sim * np.sqrt(2 * np.pi) * width * contraction)[..., 0]

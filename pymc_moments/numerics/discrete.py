@@ -9,89 +9,119 @@ from pymc_moments.numerics.synthetic import (
     SINGULAR,
     Estimator,
     cholesky_or_nan,
+    gaussian,
     mean_and_covariance,
     standardise,
 )
 
 # A narrower normal would give one value of a count a probability above 1.
 LEAST_SD = (2 * np.pi) ** -0.5
-# Data that miss a relation by less than this many sd have only been rounded.
+# Data that miss a relation or a value by less than this many sd, or steps, have only been rounded.
 ROUNDING = 0.3
 
 
-def minding_steps(
+def minding_ties(
     estimator: Estimator, stepped: np.ndarray, statistics: np.ndarray, observed: np.ndarray
 ) -> np.ndarray:
-    """Apply an estimator, with no probability above 1 for the `stepped` statistics.
+    """Apply an estimator, with a point mass for each statistic that follows the others exactly.
 
-    One that follows the others exactly, as it does in the data, is a point mass. Cumulative counts
-    do that once an outbreak is over.
+    The data must do so too. Cumulative counts are tied like this once an outbreak is over.
     """
-    values = estimator(widened(statistics, stepped), observed)
+    values = estimator(statistics, observed)
     if (singular := np.isnan(values)).any():
-        samples = statistics[singular]
-        last = np.broadcast_to(observed, samples[:, :1].shape)
-        tied = tied_columns(np.concatenate([samples, last], axis=1))
-        samples = np.where(tied[:, None], observed, samples)
-        values[singular] = estimator(widened(samples, stepped), observed)
+        values[singular] = estimator(pinned(statistics[singular], observed, stepped), observed)
     return values
 
 
-def widened(samples: np.ndarray, stepped: np.ndarray) -> np.ndarray:
-    """Spread each stepped statistic that varies to `LEAST_SD`, given the ones before it."""
+def pinned(samples: np.ndarray, observed: np.ndarray, stepped: np.ndarray) -> np.ndarray:
+    """Set to its observed value each statistic that follows coarser ones, as in the data."""
+    order = _coarsest_first(samples.std(axis=1), stepped)
+    joined = np.concatenate([samples, np.broadcast_to(observed, samples[:, :1].shape)], axis=1)
+    tied = tied_columns(np.take_along_axis(joined, order[:, None], axis=2))
+    tied = np.take_along_axis(tied, order.argsort(axis=1), axis=1)
+    return np.where(tied[:, None], observed, samples)
+
+
+def widened(samples: np.ndarray, stepped: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Spread each stepped statistic that varies to `LEAST_SD`, given the coarser ones.
+
+    Also mark, for each sample, the statistics that needed it.
+    """
     if not stepped.any() or samples.shape[1] <= samples.shape[2]:
-        return samples
+        return samples, np.zeros(samples[:, 0].shape, bool)
     mean, covariance = mean_and_covariance(samples)
     sd, correlation = standardise(covariance)
-    factors = cholesky_or_nan(correlation)
-    given_earlier = sd * np.diagonal(factors, axis1=1, axis2=2)
-    narrow = stepped & (given_earlier > 0) & (given_earlier < LEAST_SD)
+    order = _coarsest_first(sd, stepped)
+    factors = _reordered(cholesky_or_nan(_reordered(correlation, order)), order.argsort(axis=1))
+    given_coarser = sd * np.diagonal(factors, axis1=1, axis2=2)
+    narrow = stepped & (given_coarser > 0) & (given_coarser < LEAST_SD)
     if not (rows := narrow.any(axis=1)).any():
-        return samples
+        return samples, narrow
     mean, sd, factors = mean[rows, None], sd[rows, None], factors[rows]
-    stretch = LEAST_SD / np.where(narrow, given_earlier, LEAST_SD)[rows, None]
+    stretch = LEAST_SD / np.where(narrow, given_coarser, LEAST_SD)[rows, None]
     stretched = (factors * stretch) @ np.linalg.inv(factors)
     samples = samples.copy()
     samples[rows] = mean + sd * (((samples[rows] - mean) / np.where(sd > 0, sd, 1)) @ stretched.mT)
-    return samples
+    return samples, narrow
+
+
+def floored(covariance: np.ndarray, stepped: np.ndarray) -> np.ndarray:
+    """Do to covariances what `widened` does to samples, even where a variance has vanished."""
+    if not stepped.any():
+        return covariance
+    sd, correlation = standardise(covariance)
+    order = _coarsest_first(sd, stepped)
+    slopes, shares = _regressions(_reordered(correlation, order))
+    sd = np.take_along_axis(sd, order, axis=1)
+    scale = np.where(sd > 0, sd, 1.0)
+    slopes *= scale[:, :, None] / scale[:, None]
+    lacking = np.maximum(LEAST_SD**2 - shares * sd**2, 0) * (stepped[order] & (sd > 0))
+    return covariance + _reordered(slopes * lacking[:, None] @ slopes.mT, order.argsort(axis=1))
+
+
+def normal_where_narrow(
+    estimator: Estimator, stepped: np.ndarray, statistics: np.ndarray, observed: np.ndarray
+) -> np.ndarray:
+    """Apply an estimator to the statistics that need no widening, and a normal to the rest.
+
+    Widening keeps the sense of two moments only: it gives equal counts different ranks.
+    """
+    wide, narrow = widened(statistics, stepped)
+    rest = np.where(narrow[:, None], observed, statistics)
+    values = estimator(rest, observed)
+    if (rows := narrow.any(axis=1)).any():
+        values[rows] += gaussian(wide[rows], observed) - gaussian(rest[rows], observed)
+    return values
 
 
 def tied_columns(samples: np.ndarray) -> np.ndarray:
     """Mark, in each (rows, k) sample of a batch, the statistics that are linear in earlier ones."""
-    _, left = standardise(mean_and_covariance(samples)[1])
-    tied = np.zeros(left.shape[:2], bool)
+    _, correlation = standardise(mean_and_covariance(samples)[1])
+    if not np.isnan(cholesky_or_nan(correlation)).any():  # the quick way to find none
+        return np.zeros(correlation.shape[:2], bool)
+    return _regressions(correlation)[1] < SINGULAR
+
+
+def _regressions(correlation: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return L and the diagonal of D in correlation = L D Lᵀ, even where that is singular."""
+    left, slopes, shares = correlation, np.zeros(correlation.shape), np.zeros(correlation.shape[:2])
     for index in range(left.shape[1]):
-        column, pivots = left[:, :, index], left[:, index, index]
-        tied[:, index] = pivots < SINGULAR
-        slopes = column / np.where(tied[:, index], np.inf, pivots)[:, None]
-        left = left - slopes[:, :, None] * column[:, None]
-    return tied
+        column, shares[:, index] = left[:, :, index], left[:, index, index]
+        slopes[:, :, index] = column / np.where(shares < SINGULAR, np.inf, shares)[:, index, None]
+        left = left - slopes[:, :, index, None] * column[:, None]
+    return np.tril(slopes, -1) + np.eye(left.shape[1]), shares
 
 
-def step_of(samples: np.ndarray, others: np.ndarray, observed: float) -> float:
-    """Return the gap between one statistic's values near the observed one; 0 if it is continuous.
+def _coarsest_first(sd: np.ndarray, stepped: np.ndarray) -> np.ndarray:
+    """Order statistics by their sd in steps, with the continuous ones last.
 
-    `samples` is (parameter values, simulations), and `others` holds any further simulations.
+    A total weight all but reveals a count, so only in this order is each term a probability.
     """
-    jumps, steps = [], {}
-    for sample in samples:
-        gaps = sample[~np.isnan(sample)] - observed
-        levels, counts = np.unique(gaps, return_counts=True)
-        if len(levels) > 1 and (gaps == 0).mean() >= 0.5:
-            jumps.append(np.median(np.abs(gaps[gaps != 0])))
-        elif (counts > 1).sum() > 1:
-            steps[abs(np.median(gaps))] = _least_gap(levels)
-    if jumps or not steps:
-        return float(np.median(jumps or [0.0]))
-    # The steps of a logged count change along its range. Each of these can only overrate them.
-    levels = np.unique(np.append(samples, others) - observed)
-    nearest = levels[np.argsort(np.abs(levels))[:10]]
-    return min(steps[min(steps)], _least_gap(np.sort(nearest[~np.isnan(nearest)])))
+    return np.argsort(np.where(stepped, sd, np.inf), axis=1, kind="stable")
 
 
-def _least_gap(levels: np.ndarray) -> float:
-    gaps = np.diff(levels)
-    return float(gaps[gaps > 1e-9 * np.ptp(levels)].min())  # bar rounding errors
+def _reordered(matrices: np.ndarray, order: np.ndarray) -> np.ndarray:
+    return matrices[np.arange(len(order))[:, None, None], order[:, :, None], order[:, None]]
 
 
 def contradicted(

@@ -93,10 +93,15 @@ def unbiased(statistics: np.ndarray, observed: np.ndarray) -> np.ndarray:
     return constant + (shape - log_determinant - k * np.log(np.pi * reach)) / 2
 
 
-def robust(statistics: np.ndarray, observed: np.ndarray) -> np.ndarray:
+def robust(
+    statistics: np.ndarray,
+    observed: np.ndarray,
+    floor: Callable[[np.ndarray], np.ndarray] = np.asarray,
+) -> np.ndarray:
     """Centre a normal density at the medians, with a covariance that gives outliers less weight.
 
-    The weights are Campbell's, as in Fasiolo and Wood's R package synlik.
+    The weights are Campbell's, as in Fasiolo and Wood's R package synlik. They would remove all
+    the variance of a rare count, so `floor` may raise the weighted covariance.
     """
     centre = np.median(statistics, axis=1)
     gaps = statistics - centre[:, None]
@@ -106,7 +111,7 @@ def robust(statistics: np.ndarray, observed: np.ndarray) -> np.ndarray:
     weights = limit / distances * np.exp(-((distances - limit) ** 2) / 2.5)
     gaps *= weights[:, :, None]
     total = (weights**2).sum(axis=1)[:, None, None]
-    return normal_log_density(observed - centre, gaps.mT @ gaps / (total - 1))
+    return normal_log_density(observed - centre, floor(gaps.mT @ gaps / (total - 1)))
 
 
 def shrunk(
@@ -114,11 +119,16 @@ def shrunk(
 ) -> np.ndarray:
     """Multiply the statistics by a matrix, and then their correlations by 1 - penalty."""
     mean, covariance = mean_and_covariance(statistics)
+    # Whitening would mix a point mass into the rest, so it becomes a normal whose peak is 1.
+    constant = np.diagonal(covariance, axis1=1, axis2=2) == 0
+    covariance += constant[:, None] * np.eye(len(observed)) / (2 * np.pi)
+    missed = (constant & (mean != observed)).any(axis=1)
     # Whitening the moments costs k³, and whitening each simulation n_sim k².
     covariance = whitening.T @ covariance @ whitening
     covariance *= np.where(np.eye(len(observed), dtype=bool), 1.0, 1 - penalty)
     log_jacobian = np.linalg.slogdet(whitening).logabsdet
-    return normal_log_density((observed - mean) @ whitening, covariance) + log_jacobian
+    values = normal_log_density((observed - mean) @ whitening, covariance) + log_jacobian
+    return np.where(missed, -np.inf, values)
 
 
 def inflated(statistics: np.ndarray, observed: np.ndarray, inflation: np.ndarray) -> np.ndarray:
