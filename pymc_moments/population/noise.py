@@ -5,10 +5,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from pymc_moments.common import is_auto
-from pymc_moments.model.synthetic import ShrinkageEstimator, SyntheticEstimator
+from pymc_moments.model.synthetic import InflatedEstimator, ShrinkageEstimator, SyntheticEstimator
 from pymc_moments.numerics.synthetic import noise_variances
 from pymc_moments.numerics.weights import clip_largest, normalise, resample
 from pymc_moments.population.groups import Group
+from pymc_moments.population.misfit import report_misfit
 from pymc_moments.simulation.streams import new_key
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ LESSON_POINTS = 24
 LESSON_ELEMENTS = 2**25
 COOLING = 4
 MOST_FINAL_LESSONS = 3
+MISFIT_POINTS = 5
 
 
 class Tuner:
@@ -45,12 +47,14 @@ class Tuner:
         self._learned_at = np.inf
         audited = isinstance(likelihood, ShrinkageEstimator)
         self._audit_size = self._lesson_size(1) // 3 if audited else 0
+        wanted = max(200, 4 * len(likelihood.simulation.names))
+        self._misfit_size = min(wanted, annealer.budget // self._share)
 
     @property
     def reserved(self) -> int:
         """Simulations that the annealer must leave for `finish`."""
         lesson = 0 if self._final_lessons else self._lesson_size(1)
-        return LESSON_POINTS * (lesson + self._audit_size)
+        return LESSON_POINTS * (lesson + self._audit_size) + MISFIT_POINTS * self._misfit_size
 
     def start(self) -> None:
         """Drop redundant statistics, and give the estimator a first look at the prior."""
@@ -96,6 +100,7 @@ class Tuner:
             self.likelihood.audit(self._simulate(points, self._audit_size))
         self.likelihood.searching = False
         self._choose_n_sim()
+        self._check_fit()
 
     @property
     def _temperature(self) -> float:
@@ -165,6 +170,10 @@ class Tuner:
         for _ in range(3 if self._temperature == 1 else 1):
             if (excess := (self._excess_noise(6) or 0.0) / self._temperature) < 1.2:
                 return
+            # A misfit makes noise too, and more simulations would be wasted on a false mode.
+            if annealer.leap():
+                self.advance()
+                return
             n_sim = simulations_for(likelihood, min(1.3 * excess, 2))
             if n_sim > likelihood.n_sim and is_auto(likelihood.settings.n_sim):
                 likelihood.n_sim = n_sim
@@ -172,6 +181,21 @@ class Tuner:
             elif excess > 2:
                 # More rounds would only fit the noise.
                 annealer.widths[self.index], annealer.size = 1.0, 1
+
+    def _check_fit(self) -> None:
+        """Report a gross misfit, which a large `n_sim` would otherwise hide."""
+        annealer, likelihood = self.annealer, self.likelihood
+        named = isinstance(likelihood, InflatedEstimator) and likelihood.inflation.any()
+        if named or not self._misfit_size:
+            return
+        log_weights = clip_largest(annealer.log_weights(annealer.untempered), MISFIT_POINTS)
+        (rng,) = annealer.rng.spawn(1)  # a check must not change the next group's pilot run
+        points = annealer.particles.points[resample(log_weights, MISFIT_POINTS, rng)]
+        group = annealer.group
+        statistics = group.problem.statistics(
+            likelihood, group.complete(points), new_key(rng), self._misfit_size
+        )
+        report_misfit(likelihood, statistics, (self._temperature - 1) * group.size)
 
     def _choose_n_sim(self) -> None:
         likelihood = self.likelihood

@@ -12,7 +12,7 @@ from pymc_moments.model.likelihoods import ABCLikelihood
 from pymc_moments.model.problem import Problem
 from pymc_moments.model.recording import Origin
 from pymc_moments.model.synthetic import SyntheticEstimator
-from pymc_moments.numerics.mixture import StudentMixture
+from pymc_moments.numerics.mixture import StudentMixture, blend
 from pymc_moments.numerics.proposals import defended, fit_bulk, widen_for_sampling
 from pymc_moments.numerics.weights import clip_largest, effective_size, log_sum, resample
 from pymc_moments.population.epsilon import EpsilonRule
@@ -20,6 +20,7 @@ from pymc_moments.population.groups import ANCHORS, Group
 from pymc_moments.population.narrowing import narrow
 from pymc_moments.population.noise import Tuner
 from pymc_moments.population.particles import Particles, Round, gather
+from pymc_moments.population.scout import Scout
 from pymc_moments.population.search import Search
 
 # Each round multiplies the effective sample size by this, and narrowing then divides it again.
@@ -83,6 +84,7 @@ class Annealer:
         self.closest = dict.fromkeys(self.abc, np.inf)
         self.typical = dict.fromkeys(self.abc, 0.0)
         self.tuners = [Tuner(self, index, lik) for index, lik in self.synthetic.items()]
+        self.scout = Scout(self) if self.synthetic else None
         self._spent_before = group.problem.n_simulations
         self.fewest = 2 * group.size + 3
         self.cuts = self.drawn_since_cut = 0
@@ -108,6 +110,11 @@ class Annealer:
         """Whether every likelihood is at its final width."""
         return self.widths == [likelihood.width for likelihood in self.likelihoods]
 
+    @property
+    def untempered(self) -> list[float]:
+        """The present widths, but with every temperature at 1."""
+        return [1.0 if i in self.synthetic else width for i, width in enumerate(self.widths)]
+
     def log_weights(self, widths: Sequence[float] | None = None) -> np.ndarray:
         """Return the particles' weights, by default at the present widths."""
         return self.particles.log_weights(self.likelihoods, widths or self.widths)
@@ -116,6 +123,8 @@ class Annealer:
         """Run rounds until the widths are final or the budget is spent, pausing after each."""
         for tuner in self.tuners:
             tuner.start()
+        if self.scout:
+            self.scout.explore()
         count = (1 if self.synthetic else 2) * GROWTH * self.size
         for _ in range(200 + 20 * self.group.size):
             if (count := min(count, self.affordable)) < 1:
@@ -232,12 +241,40 @@ class Annealer:
             self.cuts += 1
             self.drawn_since_cut = 0
         self.refit()
+        self._recover()
         if self.rule.open and self.cuts:
             self.rule.review(before)
         elif not (self.synthetic or self.search.count) and (self.arrived or self.efficiency < RARE):
             self.search.run_if_one_sided()
         for tuner in self.tuners:
             tuner.advance()
+
+    def leap(self) -> bool:
+        """End tempering if the scout's peaks will clearly win, and tell whether it did."""
+        if self.widths == self.untempered or not (self.scout and self.scout.is_far_ahead()):
+            return False
+        self.widths = self.untempered
+        self.refit()
+        self._recover()
+        return True
+
+    def _recover(self) -> None:
+        """Bring in the scout's peaks, if the particles have lost them."""
+        if not (self.scout and (lost := self.scout.missed_by(self.bulk))):
+            return
+        # Tempering on would have to pass slowly from one region to the other.
+        if self.scout.is_far_ahead():
+            self.widths = self.untempered
+            lost = self.scout.missed_by(self.bulk) or lost
+        self.group.anchor(lost.means)
+        self.proposal = defended(lost, self.group.broad)
+        if (count := min(2 * self.size, self.affordable)) > 0:
+            self.add_round(count)
+        self.refit()
+        if lost := self.scout.missed_by(self.bulk):  # a fit can blur narrow modes, or skip them
+            self.bulk = blend([self.bulk, lost], [1, 1])
+            self.proposal = defended(self.bulk, self.group.broad)
+            self.efficiency = self.efficiency_at(self.widths, self.log_chances())
 
     def log_chances(self) -> np.ndarray:
         """Return weights that turn the particles into draws from the present proposal."""
@@ -276,6 +313,7 @@ class Annealer:
             )
         if len(self.particles) == 0:
             raise all_failed(self.group.problem, self.spent)
+        self.leap()
         for index, likelihood in self.abc.items():
             likelihood.learns_scale = False
             if likelihood.width is None and np.isfinite(self.widths[index]):
