@@ -181,6 +181,12 @@ def test_a_logged_count_gets_the_step_that_it_has_at_the_data(seed):
     assert np.exp(likelihood.outcomes(sample[None, :, None])) == pytest.approx(2e5, rel=0.01)
 
 
+def test_counts_far_from_the_data_give_no_step():
+    counts = np.random.default_rng(0).poisson(2, (24, 100))
+    assert ruler.step_of(np.log1p(counts), np.log1p(2e5)) == 0
+    assert ruler.step_of(counts, counts.max() + 3) == 1
+
+
 def test_a_common_ratio_of_counts_is_no_point_mass():
     rng = np.random.default_rng(0)
     totals = rng.poisson(30, (24, 100)) + 1

@@ -181,7 +181,9 @@ def step_of(samples: Sequence[np.ndarray], observed: float) -> float:
             return _usual_jump(samples, observed, abs(levels[1] - observed) / 2)
     if (counts > 1).sum() < min(3, len(levels) / 2):  # a continuous one may have two bounds
         return 0.0
-    return _local_gap(levels, counts)
+    step, beyond = _local_gap(levels, counts), max(levels.min() - observed, observed - levels.max())
+    # Small logged counts say nothing of the steps of large ones, and would blur their peak.
+    return step if beyond <= NEIGHBOURS * step else 0.0
 
 
 def _local_gap(levels: np.ndarray, counts: np.ndarray) -> float:
