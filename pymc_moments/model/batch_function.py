@@ -171,12 +171,20 @@ def _blockwise(node: Apply) -> Step | None:
         output = inline_ofg_node(op.core_op.make_node(*cores))
         output = vectorize_graph(output, dict(zip(cores, batches, strict=True)))
         return _as_step(FunctionGraph(batches, output))
-    if isinstance(op.core_op, Subtensor) and op.signature == "(i00),()->()":
-        return lambda vectors, index: np.take_along_axis(vectors, index[..., None], -1)[..., 0]
-    if isinstance(op.core_op, AdvancedSubtensor) and op.signature == "(i00),(i10)->(o00)":
-        is_mask = node.inputs[1].dtype == "bool"
-        return None if is_mask else functools.partial(np.take_along_axis, axis=-1)
+    if isinstance(op.core_op, Subtensor | AdvancedSubtensor):
+        indices = node.inputs[1:]
+        leading = op.core_op.idx_list == tuple(range(len(indices)))
+        if leading and all("int" in index.dtype for index in indices):
+            return functools.partial(_gather, op.batch_ndim(node))
     return np.matmul if is_product(op) else None
+
+
+def _gather(batch_ndim: int, arrays: np.ndarray, *indices: np.ndarray) -> np.ndarray:
+    """Index the leading axes of each array in a batch with its own integers."""
+    grids = (*np.indices(arrays.shape[:batch_ndim], sparse=True), *indices)
+    ndim = max(index.ndim for index in indices)
+    new_axes = [tuple(range(batch_ndim, batch_ndim + ndim - grid.ndim)) for grid in grids]
+    return arrays[tuple(map(np.expand_dims, grids, new_axes))]
 
 
 def is_product(op: Op) -> bool:

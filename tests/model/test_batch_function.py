@@ -29,6 +29,11 @@ PRIORS = {
     "ordered": lambda: [pm.Normal("a", shape=3, **ORDERED)],
     "counts": lambda: [pm.Binomial("k", pm.Poisson("n", 4), pm.Beta("p", 1, 1))],
     "label": lambda: [pm.Normal("a", shape=3)[pm.Categorical("k", [0.2, 0.3, 0.5])]],
+    "labels": lambda: [pm.Categorical("k", pm.Dirichlet("w", [1, 2, 3]), shape=4)],
+    "cells": lambda: [
+        (table := pm.Normal("a", shape=(3, 2)))[k := pm.DiscreteUniform("k", 0, 2, shape=(2, 4))],
+        table[k, pm.Bernoulli("j", 0.5, shape=4)],
+    ],
     "regression": lambda: [pm.Data("x", DESIGN) @ pm.MvNormal("b", 0, np.eye(3) + 1)],
     "product": lambda: [pm.Normal("a", shape=(2, 3)) @ pm.Normal("b", shape=(3, 2))],
     "walk": lambda: [pm.GaussianRandomWalk("a", init_dist=pm.Normal.dist(), steps=3)],
