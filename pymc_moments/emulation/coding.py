@@ -28,6 +28,8 @@ WARP_GAIN = 0.005
 WARP_SHARES = (2.5, 1.0, 0.3, 0.02)
 MOST_WARP_ROWS = 3000
 IMPUTATIONS = 5
+# As a share of a column's range. Under Gamma(0.001, 0.001) the usual spread would overflow squares.
+LEAST_SCALE = 1e-100
 
 
 def squash(values: Any, xp: Any = NUMPY) -> Any:
@@ -61,10 +63,11 @@ def fit_warp(
     warps that are steepest there are tried too.
     """
     center = np.median(values, axis=0)
-    scale = robust_scale(values, center)
+    least = LEAST_SCALE * (ends[1] - ends[0])
+    scale = np.maximum(robust_scale(values, center), least)
     options = [np.array([center, scale, 0 * scale])]
     for origin in (*ends, values.min(axis=0), values.max(axis=0)):
-        reach = np.where(origin == center, scale, np.abs(origin - center))
+        reach = np.where(origin == center, scale, np.maximum(np.abs(origin - center), least))
         options += [np.array([origin, share * reach, 1 + 0 * reach]) for share in shares]
     if observed is not None and shares:
         # Both tails may span many orders of magnitude, and detail matters near the data.
@@ -124,7 +127,8 @@ class ArgumentCoding:
         knots[2] *= [len(np.unique(column)) > 20 for column in prior.T]
         warped = warp(arguments, knots)
         center = np.median(warped[focus], axis=0)
-        scale = robust_scale(warped[focus], center)
+        least = LEAST_SCALE * np.ptp(warped, axis=0)
+        scale = np.maximum(robust_scale(warped[focus], center), least)
         covariance = trimmed_covariance((warped[focus] - center) / scale)
         # An argument that is constant in the focus must still tell the other rows apart.
         everywhere = np.atleast_2d(np.cov(np.tanh((warped - center) / scale / 100), rowvar=False))

@@ -76,7 +76,7 @@ class Sources:
 
     def __call__(self, points: np.ndarray) -> list[np.ndarray]:
         """Return each likelihood's (points, arguments) array."""
-        return self._function(points)
+        return self._function(self.problem.edges.clip(points))
 
     def _shortest(self, name: str) -> tuple[int, Variable]:
         model, start = self.problem.model, self.problem.initial_point

@@ -12,6 +12,7 @@ from pytensor.graph import Variable, graph_replace
 from pytensor.graph.rewriting.basic import in2out
 from pytensor.graph.rewriting.utils import rewrite_graph
 
+from pymc_moments.model.edges import edges_of
 from pymc_moments.model.space import Space
 
 
@@ -40,7 +41,8 @@ def guarded_sum(
             # Adding a variable zero stops PyTensor from cancelling the round trip.
             value = rv + pytensor.shared(np.zeros((), rv.dtype))
             (back,) = model.replace_rvs_by_values([transform.forward(value, *rv.owner.inputs)])
-            inside &= pt.all(pt.abs(back) < np.inf)
+            lower, upper = edges_of(model, var)
+            inside &= pt.all((pt.abs(back) < np.inf) | (var < lower) | (var > upper))
         elif not var.dtype.startswith("float"):
             # An integer outside its support must not reach terms that index with it.
             prior, start = terms.pop(rv), initial_point[var.name]

@@ -9,6 +9,7 @@ from pymc.pytensorf import find_rng_nodes, reseed_rngs
 from pytensor.graph import Variable, ancestors, graph_replace, vectorize_graph
 from pytensor.tensor.random.op import RandomVariable
 
+from pymc_moments.model.edges import Edges
 from pymc_moments.model.graph import UNCOMPILED, without_c
 from pymc_moments.model.space import Space
 
@@ -21,7 +22,7 @@ class PriorSampler:
     """
 
     def __init__(self, model: pm.Model, space: Space) -> None:
-        self._space = space
+        self._space, self._edges = space, Edges(model, space)
         parts = space.forward(model)
         size = pt.lscalar("size")
         batches = _batched_variables(model, parts, size)
@@ -42,10 +43,12 @@ class PriorSampler:
         """Return a (size, coordinates) array. Raises NotImplementedError for a flat prior."""
         reseed_rngs(self._rngs, int(rng.integers(2**62)))
         with np.errstate(all="ignore"), without_c():
-            if not self._loops:
-                return self._space.join(self._function(size), rng)
-            draws = [self._function() for _ in range(size)]
-        return self._space.join([np.array(part) for part in zip(*draws, strict=True)], rng)
+            if self._loops:
+                draws = [self._function() for _ in range(size)]
+                parts = [np.array(part) for part in zip(*draws, strict=True)]
+            else:
+                parts = self._function(size)
+        return self._edges.restore(self._space.join(parts, rng), rng)
 
 
 def _batched_variables(

@@ -18,6 +18,7 @@ from pymc_moments.common import RandomSeed, check_fits
 from pymc_moments.model import graph
 from pymc_moments.model.batch_function import BatchFunction
 from pymc_moments.model.density import guarded_sum
+from pymc_moments.model.edges import Edges
 from pymc_moments.model.likelihoods import Likelihood
 from pymc_moments.model.prior import PriorSampler
 from pymc_moments.model.recording import Origin, open_store, stored_request
@@ -44,6 +45,8 @@ class Problem:
         Where simulations run.
     store : path, optional
         Where simulations are kept, so that a run can resume. `running` opens it.
+    keeps_fixed : bool
+        Whether simulators with no free parameter count too, as they do in the evidence.
 
     Attributes
     ----------
@@ -51,6 +54,8 @@ class Problem:
         The sampled variables. A "point" is a row in this space.
     context : Space
         Other variables that share a term of the log density with them.
+    edges : Edges
+        Where points are brought back to, before a simulator sees them.
     likelihoods : list of Likelihood
     shared : set of str
         Variables of the space that another step method updates too.
@@ -64,6 +69,7 @@ class Problem:
         variables: Sequence[Variable] | None = None,
         executor: Any = None,
         store: StorePath | None = None,
+        keeps_fixed: bool = False,
     ) -> None:
         self.model = model
         self.workers = workers_of(executor)
@@ -72,7 +78,7 @@ class Problem:
         if not own:
             raise ValueError("The model has no free variable to fit. Give the parameters priors.")
         simulated = graph.simulator_likelihoods(model)
-        self._variables = [rv for rv in simulated if _is_sampled(model, rv, own)]
+        self._variables = [rv for rv in simulated if keeps_fixed or _is_sampled(model, rv, own)]
         self.likelihoods = [graph.bind(model, rv, self.workers) for rv in self._variables]
         self.tokens = [rv.owner.op.definition.token for rv in self._variables]
         self.n_model_likelihoods = len(simulated)
@@ -80,10 +86,12 @@ class Problem:
             self.initial_point = model.initial_point(random_seed=0)
         self.space = Space(own, self.initial_point)
         self.shared: set[str] = set()
+        self.edges = Edges(model, self.space)
 
         exact = [rv for rv in model.basic_RVs if rv not in simulated] + model.potentials
         terms = dict(zip(exact, model.logp(exact, sum=False), strict=True))
         self._terms = {rv: t for rv, t in terms.items() if not set(own).isdisjoint(ancestors([t]))}
+        self._other_terms = [term for rv, term in terms.items() if rv not in self._terms]
         involved = graph.value_variables_in(model, self._terms.values())
         self.context = Space([var for var in involved if var not in own], self.initial_point)
         self._read_parameters()
@@ -183,18 +191,25 @@ class Problem:
         chunks = _chunks(points, self._row_size)
         return np.concatenate([self._log_beyond_prior(chunk, np.empty(0))[0] for chunk in chunks])
 
+    @property
+    def log_constant(self) -> float:
+        """Sum the terms without a free variable, for the evidence. All must be in the space."""
+        terms = graph.evaluate(self._other_terms) if self._other_terms else []
+        return float(sum(term.sum() for term in terms))
+
     def values(self, points: np.ndarray, deterministics: bool = True) -> dict[str, np.ndarray]:
         """Return the model's variables on their natural scale. All must be in the space."""
         model = self.model
         variables = model.free_RVs + (model.deterministics if deterministics else [])
         rows = pt.dmatrix("points")
         outputs = vectorize_graph(model.replace_rvs_by_values(variables), self.space.symbolic(rows))
+        values = graph.evaluate(outputs, {rows: self.edges.clip(points)})
         # A Deterministic of the data alone has no batch axis yet.
         return {
             var.name: value
             if value.ndim > var.ndim
             else np.repeat(value[None], len(points), axis=0)
-            for var, value in zip(variables, graph.evaluate(outputs, {rows: points}), strict=True)
+            for var, value in zip(variables, values, strict=True)
         }
 
     def points(self, values: Mapping[str, Any], rng: np.random.Generator) -> np.ndarray:
@@ -213,7 +228,7 @@ class Problem:
 
     def parameters(self, points: np.ndarray) -> list[list[np.ndarray]]:
         """Return each likelihood's simulator arguments, with one row for each point."""
-        varying = iter(self._varying_parameters(np.ascontiguousarray(points)))
+        varying = iter(self._varying_parameters(np.ascontiguousarray(self.edges.clip(points))))
         return [
             [
                 next(varying)

@@ -7,6 +7,7 @@ from math import prod
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
+from pymc.logprob.transforms import SimplexTransform
 from pymc.util import get_untransformed_name, is_transformed_name
 from pytensor.graph import Variable
 
@@ -75,7 +76,10 @@ class Space:
         parts = []
         for rv in (model.values_to_rvs[var] for var in self.variables):
             transform = model.rvs_to_transforms[rv]
-            parts.append(transform.forward(rv, *rv.owner.inputs) if transform else rv)
+            value = rv
+            if isinstance(transform, SimplexTransform):  # a sparse Dirichlet draws exact zeros
+                value = pt.switch(pt.eq(rv, 0), np.finfo(rv.dtype).eps ** 2, rv)
+            parts.append(transform.forward(value, *rv.owner.inputs) if transform else rv)
         return parts
 
     def symbolic(self, vectors: Variable) -> dict[Variable, Variable]:

@@ -48,7 +48,7 @@ class Scaling:
         wild = (np.abs(columns - centre) > REACH * spread).mean(axis=0) > WILD_SHARE
         for index in np.flatnonzero(wild):
             sizes = np.abs(columns[:, index])
-            knee[index] = np.quantile(sizes[sizes > 0], 0.05)
+            knee[index] = max(np.quantile(sizes[sizes > 0], 0.05), 1e-300 * sizes.max())
         return cls(knee, *_centre_and_spread(_bent(columns, knee)))
 
     def __call__(self, columns: np.ndarray) -> np.ndarray:

@@ -16,6 +16,8 @@ PRIOR_DRAWS = 4000
 # Values of the other variables that are tried before a point counts as outside the support.
 BACKGROUNDS = 8
 ANCHORS = 10
+# A value that this many prior draws share is a point mass.
+REPEATS = 5
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,7 @@ class Group:
         cover: PriorCover,
         rng: np.random.Generator,
     ) -> None:
+        _refuse_point_masses(problem, cover)
         self.problem = problem
         self.coordinates = coordinates
         self.likelihoods = likelihoods
@@ -192,6 +195,23 @@ class Group:
         return adapted, rng.permutation(
             draws[resample(clip_largest(log_weights, 20), len(draws), rng)]
         )
+
+
+def _refuse_point_masses(problem: Problem, cover: PriorCover) -> None:
+    """Refuse a continuous prior with a point mass, on which no proposal would ever land."""
+    model, space = problem.model, problem.space
+    for var, part in zip(space.variables, space.slices, strict=True):
+        rv = model.values_to_rvs[var]
+        if model.rvs_to_transforms[rv] or space.discrete[part].any():
+            continue
+        ordered = np.sort(cover.points[:, part], axis=0)
+        later = ordered[REPEATS - 1 :]
+        if len(masses := later[later == ordered[: len(later)]]):
+            raise ValueError(
+                f"The prior of {rv.name!r} has a point mass at {masses[0]:g}, which this sampler "
+                "would miss. Build it from a Bernoulli indicator times a continuous variable, or "
+                "with pm.math.clip, or use pmm.sample_abc(method='rejection')."
+            )
 
 
 def _fit_every_scale(points: np.ndarray, rng: np.random.Generator) -> StudentMixture:

@@ -12,7 +12,7 @@ from pymc_moments.numerics.mixture import StudentMixture, blend
 from pymc_moments.numerics.proposals import defended, spaced
 from pymc_moments.numerics.regression import separate_modes
 from pymc_moments.numerics.weights import effective_size, normalise
-from pymc_moments.population.groups import Group, independent_groups
+from pymc_moments.population.groups import Group, independent_groups, whole_group
 from pymc_moments.population.noise import TARGET_NOISE, simulations_for
 from pymc_moments.population.reports import report_epsilon
 from pymc_moments.population.results import Population
@@ -39,7 +39,7 @@ class Pilot:
     starting_widths : list of float
         For each likelihood, a width at which about half of the prior's simulations hit.
     has_modes : bool
-        Whether the particles fall into separate modes. It is judged only beside other variables.
+        Whether the particles fall into separate modes. It is judged only for a conditional group.
     advice : str
         What to change if a chain sticks.
     """
@@ -63,12 +63,15 @@ class Pilot:
         return defended(bulk, self.group.broad, self.stages)
 
 
-def run_pilots(problem: Problem, seed: int, budget: int | None) -> list[Pilot]:
+def run_pilots(
+    problem: Problem, apart: bool = True, *, seed: int, budget: int | None
+) -> list[Pilot]:
     """Settle the problem's likelihoods, in place. Each group may spend `budget` simulations."""
     if budget is not None:
         budget = check_count("pilot_simulations", budget, minimum=100)
     rng = np.random.default_rng(check_count("pilot_seed", seed, minimum=0))
-    return [_run_pilot(group, rng, budget) for group in independent_groups(problem, rng)]
+    groups = independent_groups(problem, rng) if apart else [whole_group(problem, rng)]
+    return [_run_pilot(group, rng, budget) for group in groups]
 
 
 def _run_pilot(group: Group, rng: np.random.Generator, budget: int | None) -> Pilot:
@@ -116,7 +119,7 @@ def _run_pilot(group: Group, rng: np.random.Generator, budget: int | None) -> Pi
 
 def _has_modes(annealer: Annealer) -> bool:
     log_weights = annealer.log_weights()
-    if not annealer.group.problem.context.size or effective_size(log_weights) < 30:
+    if not annealer.group.conditional or effective_size(log_weights) < 30:
         return False
     alive = log_weights > log_weights.max() - 30
     modes = separate_modes(annealer.particles.points[alive], log_weights[alive], annealer.rng)

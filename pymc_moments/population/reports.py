@@ -15,11 +15,13 @@ REPORTED_WIDENING = 1.2
 MOST_PARTICLES = 3000
 
 
-def report_epsilon(population: Population, names: Sequence[str], adjusted: bool) -> None:
-    """Say what an automatic epsilon has cost the parameters, which `names` label."""
+def report_epsilon(
+    population: Population, names: Sequence[str], adjusted: bool, compared: str | None = None
+) -> None:
+    """Say what an automatic epsilon has cost the parameters, or the model that is `compared`."""
     _report_ties(population)
     if not adjusted:
-        _report_widening(population, names)
+        _report_widening(population, names, compared)
 
 
 def _report_ties(population: Population) -> None:
@@ -35,7 +37,7 @@ def _report_ties(population: Population) -> None:
             )
 
 
-def _report_widening(population: Population, names: Sequence[str]) -> None:
+def _report_widening(population: Population, names: Sequence[str], compared: str | None) -> None:
     """Log a warning if the parameters still follow their statistics."""
     likelihoods, log_weights = population.likelihoods, population.log_weights
     if (
@@ -57,16 +59,19 @@ def _report_widening(population: Population, names: Sequence[str]) -> None:
     if (unmatched := lies_beyond(gaps, counts / counts.sum(), 3)).any():
         logger.warning(
             "Even the closest simulations fall to one side of the observed statistics %s. Either "
-            "the model cannot match them, or only in a narrow region that the search missed.",
+            "the model%s cannot match them, or only in a narrow region that the search missed.",
             np.array(population.names)[unmatched].tolist(),
+            "" if compared is None else f" {compared!r}",
         )
         return
     ratios = widening(points, gaps, np.log(counts), rng)
     if ratios.max() > REPORTED_WIDENING:
         logger.warning(
             "The automatic epsilon leaves the posterior of %s at least %.0f%% wider than epsilon 0 "
-            "would, because closer matches are too rare. Use fewer statistics, "
-            "pmm.SyntheticLikelihood, or pmm.sample_abc(adjust='linear').",
+            "would, because closer matches are too rare. %s",
             names[int(ratios.argmax())],
             100 * (ratios.max() - 1),
+            "Use fewer statistics, pmm.SyntheticLikelihood, or pmm.sample_abc(adjust='linear')."
+            if compared is None
+            else f"That blurs the probability of {compared!r}, so use fewer statistics.",
         )

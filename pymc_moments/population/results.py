@@ -58,13 +58,6 @@ def pareto_k(log_weights: np.ndarray) -> float:
         return float(array_stats.psislw(-log_weights, r_eff=1.0)[1])
 
 
-def log_evidence(log_weights: np.ndarray, n_drawn: float) -> tuple[float, float]:
-    """Return the log of the summed weights, and its Monte Carlo standard error."""
-    size = effective_size(log_weights)
-    error = np.sqrt(max(1 / size - 1 / n_drawn, 0)) if size else np.inf
-    return log_sum(log_weights), float(error)
-
-
 @dataclass(frozen=True)
 class Population:
     """The outcome of an ABC run: particles, and the likelihoods that weigh them."""
@@ -85,6 +78,12 @@ class Population:
         """The statistics of all the likelihoods."""
         return [name for likelihood in self.likelihoods for name in likelihood.names]
 
+    def log_evidence(self) -> tuple[float, float]:
+        """Return the log evidence and its Monte Carlo standard error."""
+        size = effective_size(self.log_weights)
+        error = np.sqrt(max(1 / size - 1 / self.n_drawn, 0)) if size else np.inf
+        return log_sum(self.log_weights) + self.problem.log_constant, float(error)
+
     def subset(self, rows: np.ndarray) -> "Population":
         """Keep some of the particles."""
         return replace(self, particles=self.particles[rows])
@@ -102,7 +101,7 @@ class Population:
         self, draws: int, adjust: str | None, rng: np.random.Generator, attrs: Mapping[str, Any]
     ) -> xr.DataTree:
         """Adjust, diagnose and resample the particles."""
-        evidence, error = log_evidence(self.log_weights, self.n_drawn)
+        evidence, error = self.log_evidence()
         alive = np.flatnonzero(self.log_weights > -np.inf)
         population = self.subset(rng.permutation(alive))
         log_weights, points = population.log_weights, population.particles.points

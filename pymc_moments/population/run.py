@@ -26,10 +26,12 @@ from pymc_moments.simulation.store import StorePath
 LARGEST_FIT = 2000
 
 
-def abc_problem(model: pm.Model, executor: Any, store: StorePath | None = None) -> Problem:
+def abc_problem(
+    model: pm.Model, executor: Any, store: StorePath | None = None, keeps_fixed: bool = False
+) -> Problem:
     """Read a model whose simulator likelihoods must all be `ABC`."""
     graph.require_simulator_likelihoods(model)
-    problem = Problem(model, executor=executor, store=store)
+    problem = Problem(model, executor=executor, store=store, keeps_fixed=keeps_fixed)
     others = [lik.name for lik in problem.likelihoods if not isinstance(lik, ABCLikelihood)]
     if others:
         raise ValueError(

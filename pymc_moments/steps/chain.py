@@ -145,7 +145,7 @@ class Chain:
                 mine,
                 theirs,
                 rtol=1e-7,
-                atol=1e-12 * np.abs(mine * 1.0).max(initial=0),
+                atol=1e-12 * np.abs(mine * 1.0).max(initial=1e-290),
                 equal_nan=True,
             )
             for mine, theirs in zip(current, params, strict=True)

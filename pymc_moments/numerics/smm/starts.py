@@ -37,6 +37,8 @@ def choose_starts(
     for remaining in (2, 1, 0):
         succeeded = ~np.isnan(runs[:, 0])
         points, runs = points[succeeded], runs[succeeded]
+        responsive = ~_on_plateau(runs, observed)
+        points, runs = points[responsive], runs[responsive]
         with np.errstate(over="ignore"):
             distances = euclidean((runs - observed) / robust_scale(runs, observed))
         nearest = np.argsort(distances)[: max(int(ELITE * size), 1)]
@@ -56,6 +58,13 @@ def choose_starts(
         chosen.append(int(clearance.argmax()))
         clearance = np.minimum(clearance, euclidean(scaled - scaled[chosen[-1]]))
     return points[chosen], spread
+
+
+def _on_plateau(runs: np.ndarray, observed: np.ndarray) -> np.ndarray:
+    """Mark the runs that miss the data alike, if most but not all do. No slope leads from there."""
+    usual = np.median(runs, axis=0)
+    alike = (runs == usual).all(axis=1)
+    return alike & (0.5 < alike.mean() < 1) & (usual != observed).any()
 
 
 def best_descent(
