@@ -95,17 +95,20 @@ def test_mirrored_peaks_are_all_kept(seed):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_a_peak_shares_the_posterior_with_a_noisy_region_that_fits_too(seed):
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_peak_shares_the_posterior_with_a_noisy_region_that_fits_too(size, seed):
     def noise(x):
         return 0.002 + 3 * special.expit(4 - 4 * x)
 
     with pm.Model() as model:
         reading = pmm.batched(lambda rng, x: rng.normal(x, noise(x)))
-        x = pm.Normal("x", 0, 2)
-        pmm.SyntheticLikelihood("y", reading, x, observed=4.0, estimator="unbiased")
+        x = pm.Normal("x", 0, 2, shape=size)
+        pmm.SyntheticLikelihood("y", reading, x, observed=[4.0] * size, estimator="unbiased")
     grid = np.linspace(-10, 10, 200_001)
     density = stats.norm.pdf(4, grid, noise(grid)) * stats.norm.pdf(grid, 0, 2)
-    assert_mean(draws_of(model, seed)["x"] > 3, density[grid > 3].sum() / density.sum())
+    share, on_peak = density[grid > 3].sum() / density.sum(), draws_of(model, seed)["x"].values > 3
+    assert_mean(on_peak, share)
+    assert_mean(on_peak.all(axis=2), share**size)
 
 
 def test_the_scout_changes_no_draw_of_an_easy_model(monkeypatch):

@@ -55,7 +55,7 @@ class Scout:
         self._group = copy(annealer.group)  # its anchors must not move the annealer's
         self._rng = annealer.rng.spawn(1)[0]
         self._elite = 5 * annealer.group.size + 10
-        self._limit = 0.0
+        self._limit, self._crossed = 0.0, False
         self._probes: list[Particles] = []
         self._probed_at: tuple[int, bool] | None = None
 
@@ -69,6 +69,27 @@ class Scout:
         for region in regions:
             if not any(is_within(region, peak) for peak in self.peaks):
                 self.peaks.append(self._climb(region))
+
+    def cross_with(self, bulk: StudentMixture) -> None:
+        """Look, once, for peaks that take some coordinates from the noisy region in `bulk`.
+
+        Where each statistic has its own parameter, each of those can be quiet or noisy by itself.
+        """
+        run, size = self.annealer, self._group.size
+        if self._crossed or size == 1:
+            return
+        self._crossed, self._limit = True, run.spent + BUDGET_SHARE * run.left
+        best = max(self._mass(probes, run.untempered) for probes in self._probe())
+        for peak in self.peaks:  # new ones are crossed in their turn
+            for coordinate in range(size):
+                if len(self.peaks) >= MOST_PEAKS or run.spent + PROBES * run.cost > self._limit:
+                    return
+                hybrid = crossed(peak, bulk, coordinate)
+                if any(is_within(hybrid, known) for known in self.peaks):
+                    continue
+                if self._mass(self._evaluate(hybrid, PROBES), run.untempered) > best - DECISIVE:
+                    self.peaks.append(self._climb(hybrid))
+                    self._probed_at = None
 
     def missed_by(self, bulk: StudentMixture) -> StudentMixture | None:
         """Return a proposal for the peaks with mass at the present widths that `bulk` misses."""
@@ -221,6 +242,14 @@ def onward(fit: StudentMixture, previous: StudentMixture) -> StudentMixture:
     """Add a copy further along the way that the fit has come, or it would shrink and stall."""
     shift = fit.weights @ fit.means - previous.weights @ previous.means
     return blend([fit, replace(fit, means=fit.means + 2 * shift)], [0.7, 0.3])
+
+
+def crossed(peak: StudentMixture, other: StudentMixture, coordinate: int) -> StudentMixture:
+    """Give one coordinate of a peak the centre and spread that it has in another mixture."""
+    taken = np.arange(peak.means.shape[1]) == coordinate
+    factors = np.where(taken[:, None], np.diag(np.sqrt(other.variance)), peak.factors)
+    means = np.where(taken, other.weights @ other.means, peak.means)
+    return replace(peak, means=means, factors=factors)
 
 
 def is_within(region: StudentMixture, peak: StudentMixture) -> bool:

@@ -262,10 +262,11 @@ class Annealer:
         """Bring in the scout's peaks, if the particles have lost them."""
         if not (self.scout and (lost := self.scout.missed_by(self.bulk))):
             return
+        self.scout.cross_with(self.bulk)
         # Tempering on would have to pass slowly from one region to the other.
         if self.scout.is_far_ahead():
             self.widths = self.untempered
-            lost = self.scout.missed_by(self.bulk) or lost
+        lost = self.scout.missed_by(self.bulk) or lost
         self.group.anchor(lost.means)
         self.proposal = defended(lost, self.group.broad)
         if (count := min(2 * self.size, self.affordable)) > 0:
