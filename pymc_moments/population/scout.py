@@ -47,11 +47,14 @@ class Scout:
     ----------
     peaks : list of StudentMixture
         A fit to each local peak of the posterior that it found.
+    spent : int
+        The simulations that it has run.
     """
 
     def __init__(self, annealer: "Annealer") -> None:
         self.annealer = annealer
         self.peaks: list[StudentMixture] = []
+        self.spent = 0
         self._group = copy(annealer.group)  # its anchors must not move the annealer's
         self._rng = annealer.rng.spawn(1)[0]
         self._elite = 5 * annealer.group.size + 10
@@ -211,6 +214,7 @@ class Scout:
     def _evaluate(self, proposal: StudentMixture, count: int) -> Particles:
         points, log_prior = self._draw(proposal, count)
         likelihoods = self._group.likelihoods
+        self.spent += len(points) * self.annealer.cost
         outcomes = [self._group.outcomes(lik, points, self._rng) for lik in likelihoods]
         log_supply = np.log(count) + proposal.log_density(points)
         return Particles(points, log_prior, log_supply, outcomes, self._scores(outcomes))
@@ -218,6 +222,7 @@ class Scout:
     def _gaps(self, points: np.ndarray) -> np.ndarray:
         """Return the (points, 2, statistics) gaps between two simulations and the data."""
         problem, rows = self._group.problem, self._group.complete(points)
+        self.spent += 2 * len(points) * len(self._group.likelihoods)
         gaps = [
             problem.statistics(lik, rows, new_key(self._rng), 2) - lik.simulation.observed
             for lik in self._group.likelihoods

@@ -297,11 +297,12 @@ class Annealer:
             count = min(count, self.size / self.rule.lowest_rate())
         # Ties among distances can hold epsilon up for long, so such rounds grow geometrically.
         count = max(count, self.drawn_since_cut / 2, self.size)
+        annealed = self.spent - (self.scout.spent if self.scout else 0)
         # No round takes the lion's share, since a better proposal may follow it.
         return int(
             min(
                 count,
-                2 * self.spent / self.cost + 10 * self.size,
+                2 * annealed / self.cost + 10 * self.size,
                 max(self.affordable / 2, self.size),
             )
         )
