@@ -44,6 +44,7 @@ class Tuner:
         self.noise = 0.0
         self._succeeding = 1.0
         self._final_lessons = 0
+        self.changes = 0  # lessons that have outdated earlier estimates
         self._learned_at = np.inf
         audited = isinstance(likelihood, ShrinkageEstimator)
         self._audit_size = self._lesson_size(1) // 3 if audited else 0
@@ -84,10 +85,9 @@ class Tuner:
         due = temperature < self._learned_at / COOLING or temperature == 1 < self._learned_at
         cost = LESSON_POINTS * self._lesson_size(temperature)
         paid = temperature == 1 and not self._final_lessons
-        if due and cost and (paid or cost <= self.annealer.left):
-            if self._teach(temperature):
-                self.annealer.rounds.clear()  # their estimates belong to another target
-                self._quieten()
+        if due and cost and (paid or cost <= self.annealer.left) and self._teach(temperature):
+            self.annealer.rounds.clear()  # their estimates belong to another target
+            self._quieten()
         elif temperature > 1:
             self._quieten()
 
@@ -136,6 +136,7 @@ class Tuner:
         repeats = self._lesson_size(temperature)
         statistics = self._simulate(self._typical_points(LESSON_POINTS), repeats)
         changed = likelihood.learn(statistics, temperature)
+        self.changes += changed
         self._learned_at = temperature
         self._final_lessons += temperature == 1
         if repeats < self._lesson_size(temperature) <= self.annealer.left // LESSON_POINTS:

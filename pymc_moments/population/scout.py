@@ -60,7 +60,7 @@ class Scout:
         self._elite = 5 * annealer.group.size + 10
         self._limit, self._crossed = 0.0, False
         self._probes: list[Particles] = []
-        self._probed_at: tuple[int, bool] | None = None
+        self._probed_at: tuple[int, bool, int] | None = None
 
     def explore(self) -> None:
         """Find the peaks, within a share of the budget."""
@@ -189,7 +189,7 @@ class Scout:
     def _probe(self) -> list[Particles]:
         """Return draws from each peak, with estimates like those that the annealer now makes."""
         run = self.annealer
-        state = run.cost, run.arrived
+        state = run.cost, run.arrived, sum(tuner.changes for tuner in run.tuners)
         if state != self._probed_at and run.affordable >= PROBES * len(self.peaks):
             self._probes = [self._evaluate(peak, PROBES) for peak in self.peaks]
             self._probed_at = state
