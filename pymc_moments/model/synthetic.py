@@ -168,7 +168,7 @@ class SyntheticEstimator:
         self._drop_redundant(statistics, scattered)
         observed, kept = self.simulation.observed[self._kept], statistics[..., self._kept]
         self._ruler = Ruler(observed, np.zeros(len(observed)), _usual_sd(kept))
-        samples = [*_succeeded(kept), scattered[:, self._kept]]
+        samples = [*successes_at_each_point(kept), scattered[:, self._kept]]
         self._continuous = not has_atoms(samples, observed)
         if not self._continuous:
             self._ruler = measure(samples, self._ruler)
@@ -210,7 +210,7 @@ class SyntheticEstimator:
     def _measure(self, statistics: np.ndarray) -> None:
         """Measure the steps again: those of the prior may be far from those at the data."""
         kept = statistics[..., self._kept]
-        if samples := _succeeded(kept):
+        if samples := successes_at_each_point(kept):
             ruler = measure(samples, self._ruler)
             self._ruler = replace(ruler, spreads=_usual_sd(untied(kept, ruler.ties)))
 
@@ -231,10 +231,10 @@ class SyntheticEstimator:
 
     def _successes(self, statistics: np.ndarray, fewest: int) -> Sequence[np.ndarray]:
         """Return the kept statistics of each point at which at least `fewest` succeeded."""
-        return [self._in_units(sample) for sample in _succeeded(statistics, fewest)]
+        return [self._in_units(sample) for sample in successes_at_each_point(statistics, fewest)]
 
 
-def _succeeded(statistics: np.ndarray, fewest: int = 1) -> list[np.ndarray]:
+def successes_at_each_point(statistics: np.ndarray, fewest: int = 1) -> list[np.ndarray]:
     """Return the simulations that succeeded, at each point with at least `fewest`."""
     samples = (rows[~np.isnan(rows[:, 0])] for rows in statistics)
     return [sample for sample in samples if len(sample) >= fewest]

@@ -71,9 +71,14 @@ class StudentMixture:
         return replace(self, factors=self.factors * factor, dofs=dofs)
 
     @property
+    def mean(self) -> np.ndarray:
+        """The mean of each coordinate."""
+        return self.weights @ self.means
+
+    @property
     def variance(self) -> np.ndarray:
         """The variance of each coordinate, were the components normal."""
-        between = (self.means - self.weights @ self.means) ** 2
+        between = (self.means - self.mean) ** 2
         return self.weights @ (between + (self.factors**2).sum(axis=2))
 
     @cached_property

@@ -61,7 +61,7 @@ def fit_bulk(
 
 def leverage(points: np.ndarray, bulk: StudentMixture) -> np.ndarray:
     """Return how much each point adds to the variance of a posterior mean, up to a factor."""
-    squares = (points - bulk.weights @ bulk.means) ** 2 / bulk.variance
+    squares = (points - bulk.mean) ** 2 / bulk.variance
     return np.minimum(squares, 9).mean(axis=1) + 0.05
 
 

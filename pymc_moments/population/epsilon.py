@@ -58,7 +58,7 @@ class EpsilonRule:
             floor *= min(seen, 1.0)
         hits = self._log_kernel(run.particles, run.widths) > -9
         exact = hits.any() and not any(run.particles.scores[i][hits].any() for i in automatic)
-        centre = np.abs(run.bulk.weights @ run.bulk.means)
+        centre = np.abs(run.bulk.mean)
         collapsed = (np.sqrt(run.bulk.variance) < 1e-10 * centre).any()
         # At the lowest rate, the draws since the last cut would have given this many populations.
         effort = run.drawn_since_cut * floor / run.size

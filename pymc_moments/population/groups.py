@@ -77,7 +77,6 @@ class Group:
         cover: PriorCover,
         rng: np.random.Generator,
     ) -> None:
-        _refuse_point_masses(problem, cover)
         self.problem = problem
         self.coordinates = coordinates
         self.likelihoods = likelihoods
@@ -197,9 +196,9 @@ class Group:
         )
 
 
-def _refuse_point_masses(problem: Problem, cover: PriorCover) -> None:
-    """Refuse a continuous prior with a point mass, on which no proposal would ever land."""
-    model, space = problem.model, problem.space
+def _cover_for_proposals(problem: Problem, rng: np.random.Generator) -> PriorCover:
+    """Cover the prior, refusing a point mass in a continuous one: no proposal would land on it."""
+    model, space, cover = problem.model, problem.space, PriorCover.of(problem, rng)
     for var, part in zip(space.variables, space.slices, strict=True):
         rv = model.values_to_rvs[var]
         if model.rvs_to_transforms[rv] or space.discrete[part].any():
@@ -212,6 +211,7 @@ def _refuse_point_masses(problem: Problem, cover: PriorCover) -> None:
                 "would miss. Build it from a Bernoulli indicator times a continuous variable, or "
                 "with pm.math.clip, or use pmm.sample_abc(method='rejection')."
             )
+    return cover
 
 
 def _fit_every_scale(points: np.ndarray, rng: np.random.Generator) -> StudentMixture:
@@ -251,7 +251,7 @@ def _backgrounds(problem: Problem, cover: PriorCover) -> list[tuple[np.ndarray, 
 
 def whole_group(problem: Problem, rng: np.random.Generator) -> Group:
     """Treat the problem as one group."""
-    cover = PriorCover.of(problem, rng)
+    cover = _cover_for_proposals(problem, rng)
     return Group(problem, np.arange(problem.space.size), problem.likelihoods, cover, rng)
 
 
@@ -259,7 +259,7 @@ def independent_groups(problem: Problem, rng: np.random.Generator) -> list[Group
     """Split the problem as finely as its simulators allow, because hit rates multiply."""
     if len(problem.likelihoods) < 2:
         return [whole_group(problem, rng)]
-    cover = PriorCover.of(problem, rng)
+    cover = _cover_for_proposals(problem, rng)
     reads = _reads(problem, cover)
     if not reads.any(axis=1).all():
         return [whole_group(problem, rng)]

@@ -4,7 +4,7 @@ import numpy as np
 from scipy import stats
 
 from pymc_moments.common import warn
-from pymc_moments.model.synthetic import SyntheticEstimator
+from pymc_moments.model.synthetic import SyntheticEstimator, successes_at_each_point
 from pymc_moments.numerics.synthetic import SINGULAR, mean_and_covariance, standardise
 
 # Statistics are only roughly normal, so the limit is far out.
@@ -17,8 +17,8 @@ def report_misfit(likelihood: SyntheticEstimator, statistics: np.ndarray, slack:
     `slack` is the squared distance that the points may owe to a temperature above 1.
     """
     observed = likelihood.simulation.observed
-    samples = [rows[~np.isnan(rows[:, 0])] for rows in statistics]
-    found = [_distance(rows, observed) for rows in samples if len(rows) > len(observed) + 9]
+    samples = successes_at_each_point(statistics, len(observed) + 10)
+    found = [_distance(rows, observed) for rows in samples]
     gross = [square for square, limit in found if square > limit + slack]
     if 2 * len(gross) > len(statistics):
         distance = np.median(gross) ** 0.5

@@ -80,9 +80,10 @@ class Population:
 
     def log_evidence(self) -> tuple[float, float]:
         """Return the log evidence and its Monte Carlo standard error."""
-        size = effective_size(self.log_weights)
+        log_weights = self.log_weights
+        size = effective_size(log_weights)
         error = np.sqrt(max(1 / size - 1 / self.n_drawn, 0)) if size else np.inf
-        return log_sum(self.log_weights) + self.problem.log_constant, float(error)
+        return log_sum(log_weights) + self.problem.log_constant, float(error)
 
     def subset(self, rows: np.ndarray) -> "Population":
         """Keep some of the particles."""

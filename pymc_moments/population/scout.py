@@ -202,7 +202,7 @@ class Scout:
     def _reach_for(self, region: StudentMixture) -> None:
         """Count a region as plausible, though it may lie far in the prior's tail."""
         broad = self._group.broad
-        centre, reach = broad.weights @ broad.means, REACH * np.sqrt(broad.variance)
+        centre, reach = broad.mean, REACH * np.sqrt(broad.variance)
         self._group.anchor(np.clip(region.means, centre - reach, centre + reach))
 
     def _draw(self, proposal: StudentMixture, count: int) -> tuple[np.ndarray, np.ndarray]:
@@ -245,7 +245,7 @@ def rank_distances(gaps: np.ndarray) -> tuple[np.ndarray, float]:
 
 def onward(fit: StudentMixture, previous: StudentMixture) -> StudentMixture:
     """Add a copy further along the way that the fit has come, or it would shrink and stall."""
-    shift = fit.weights @ fit.means - previous.weights @ previous.means
+    shift = fit.mean - previous.mean
     return blend([fit, replace(fit, means=fit.means + 2 * shift)], [0.7, 0.3])
 
 
@@ -253,11 +253,11 @@ def crossed(peak: StudentMixture, other: StudentMixture, coordinate: int) -> Stu
     """Give one coordinate of a peak the centre and spread that it has in another mixture."""
     taken = np.arange(peak.means.shape[1]) == coordinate
     factors = np.where(taken[:, None], np.diag(np.sqrt(other.variance)), peak.factors)
-    means = np.where(taken, other.weights @ other.means, peak.means)
+    means = np.where(taken, other.mean, peak.means)
     return replace(peak, means=means, factors=factors)
 
 
 def is_within(region: StudentMixture, peak: StudentMixture) -> bool:
     """Tell whether the centre of a region lies in the body of a peak."""
-    height = peak.log_density((region.weights @ region.means)[None])[0]
+    height = peak.log_density(region.mean[None])[0]
     return bool(height > peak.log_density(peak.means).max() - peak.means.shape[1])
